@@ -1,0 +1,1 @@
+"""The `tailrace_server` fixture."""

@@ -1,0 +1,148 @@
+"""The frame: one batch of records, laid out alike in the producer, on disk and in the consumer."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+from zlib import crc32
+
+from .errors import ErrorCode, ProtocolError
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+MAGIC = b"\xf7TLR"
+FRAME_VERSION = 1
+HEADER_BYTES = 96
+MAX_RECORDS = 1 << 20
+MAX_OFFSET_DELTA = (1 << 31) - 1
+SEQUENCE_MODULUS = 1 << 31
+NO_PRODUCER = -1
+
+FLAG_ZLIB = 0x0001
+FLAG_KAFKA = 0x0010
+# Bits 0-3 are the codec and 4-7 the body encoding. Bits 8 and 9 are reserved for transactional
+# and control batches, and are refused like any other unknown bit.
+_KNOWN_FLAGS = frozenset({0, FLAG_ZLIB, FLAG_KAFKA})
+
+_LEAD = struct.Struct("<4sIHH")
+_FIELDS = struct.Struct("<HhIIIIIiqqqqqqiI")
+_STAMP = struct.Struct("<qqqiI")
+_STAMP_AT = HEADER_BYTES - _STAMP.size
+_CRC = struct.Struct("<I")
+_CRC_AT = 4
+_CRC_COVERS_FROM = 8
+
+
+class FrameHeader(NamedTuple):
+    """A frame's header fields in stored order. A tuple, as one is built for every frame read."""
+
+    flags: int
+    producer_epoch: int
+    body_bytes: int
+    uncompressed_bytes: int
+    body_crc: int
+    record_count: int
+    last_offset_delta: int
+    first_sequence: int
+    base_timestamp: int
+    max_timestamp: int
+    producer_id: int
+    # The broker stamps the rest.
+    base_offset: int = 0
+    append_time: int = 0
+    durable_offset: int = 0
+    leader_epoch: int = 0
+    segment_tag: int = 0
+
+    @property
+    def frame_bytes(self) -> int:
+        return HEADER_BYTES + self.body_bytes
+
+    @property
+    def next_offset(self) -> int:
+        return self.base_offset + self.last_offset_delta + 1
+
+    @property
+    def is_kafka(self) -> bool:
+        return self.flags == FLAG_KAFKA
+
+
+class Frame(NamedTuple):
+    """A checked header and the whole frame's bytes, which may be borrowed from a larger buffer."""
+
+    header: FrameHeader
+    data: memoryview
+
+    @property
+    def body(self) -> memoryview:
+        return self.data[HEADER_BYTES:]
+
+
+def corrupt(reason: str) -> ProtocolError:
+    return ProtocolError(ErrorCode.CORRUPT_FRAME, f"corrupt frame: {reason}")
+
+
+def read_header(data: Buffer, at: int = 0) -> FrameHeader:
+    """Check and decode the header at `at`. The body need not be present."""
+    if len(data) - at < HEADER_BYTES:
+        raise corrupt("the header is cut short")
+    magic, crc, version, header_bytes = _LEAD.unpack_from(data, at)
+    if magic != MAGIC:
+        raise corrupt("wrong magic")
+    if crc32(data[at + _CRC_COVERS_FROM : at + HEADER_BYTES]) != crc:
+        raise corrupt("the header fails its CRC")
+    if version != FRAME_VERSION or header_bytes != HEADER_BYTES:
+        raise ProtocolError(
+            ErrorCode.UNSUPPORTED,
+            f"frame version {version} with a {header_bytes}-byte header is not supported",
+        )
+    header = tuple.__new__(FrameHeader, _FIELDS.unpack_from(data, at + _LEAD.size))
+    if header.flags not in _KNOWN_FLAGS:
+        raise ProtocolError(ErrorCode.UNSUPPORTED, f"unknown frame flags {header.flags:#06x}")
+    if header.last_offset_delta > MAX_OFFSET_DELTA:
+        raise corrupt("the last offset delta is out of range")
+    if header.record_count > MAX_RECORDS or header.record_count > header.last_offset_delta + 1:
+        raise corrupt(f"a count of {header.record_count} records is out of range")
+    return header
+
+
+def read_frame(data: memoryview, at: int = 0) -> Frame:
+    """Check both CRCs of the frame at `at` and return it without copying."""
+    header = read_header(data, at)
+    end = at + HEADER_BYTES + header.body_bytes
+    if end > len(data):
+        raise corrupt("the body is cut short")
+    if crc32(data[at + HEADER_BYTES : end]) != header.body_crc:
+        raise corrupt("the body fails its CRC")
+    return tuple.__new__(Frame, (header, data[at:end]))
+
+
+def read_frames(data: Buffer) -> Iterator[Frame]:
+    """Check and yield each of the whole frames that fill `data`."""
+    view = memoryview(data)
+    at = 0
+    while at < len(view):
+        frame = read_frame(view, at)
+        at += len(frame.data)
+        yield frame
+
+
+def write_header(data: bytearray | memoryview, header: FrameHeader) -> None:
+    """Fill the first `HEADER_BYTES` of `data`."""
+    _LEAD.pack_into(data, 0, MAGIC, 0, FRAME_VERSION, HEADER_BYTES)
+    _FIELDS.pack_into(data, _LEAD.size, *header)
+    _CRC.pack_into(data, _CRC_AT, crc32(data[_CRC_COVERS_FROM:HEADER_BYTES]))
+
+
+def stamp(
+    data: bytearray | memoryview,
+    base_offset: int,
+    append_time: int,
+    durable_offset: int,
+    leader_epoch: int,
+    segment_tag: int,
+) -> None:
+    """Set the broker's fields in place. The body is not read: its CRC is part of the header."""
+    _STAMP.pack_into(
+        data, _STAMP_AT, base_offset, append_time, durable_offset, leader_epoch, segment_tag
+    )
+    _CRC.pack_into(data, _CRC_AT, crc32(data[_CRC_COVERS_FROM:HEADER_BYTES]))

@@ -1,0 +1,326 @@
+"""The native frame body: records as columns.
+
+Every loop over records here runs inside a C built-in (`map`, `join`, `sum`, `struct`), which is
+what lets Python move millions of records a second. Only nulls and headers take a Python loop.
+"""
+
+import struct
+import zlib
+from collections.abc import Sequence
+from io import BytesIO
+from itertools import compress, islice, repeat
+from operator import add, itemgetter, lt, sub
+from typing import NamedTuple, TypeAlias, cast
+
+import attrs
+
+from .errors import ErrorCode, ProtocolError
+from .frame import (
+    FLAG_ZLIB,
+    HEADER_BYTES,
+    MAX_RECORDS,
+    NO_PRODUCER,
+    Buffer,
+    Frame,
+    FrameHeader,
+    corrupt,
+    write_header,
+)
+
+Headers: TypeAlias = Sequence[tuple[str, bytes | None]]
+
+MAX_HEADERS = 1 << 20
+_FORMAT_BY_WIDTH = {2: "H", 4: "I", 8: "Q"}
+_BLANK_HEADER = bytes(HEADER_BYTES)
+
+
+@attrs.frozen
+class Records:
+    """The records of one frame, as columns of equal length."""
+
+    offsets: Sequence[int]
+    timestamps: Sequence[int]
+    keys: Sequence[bytes | None]
+    values: Sequence[bytes | None]
+    headers: Sequence[Headers]
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def select(self, keep: Sequence[object]) -> "Records":
+        """The records whose entry in `keep` is true."""
+        return Records(
+            list(compress(self.offsets, keep)),
+            list(compress(self.timestamps, keep)),
+            list(compress(self.keys, keep)),
+            list(compress(self.values, keep)),
+            list(compress(self.headers, keep)),
+        )
+
+
+class _Columns(NamedTuple):
+    """The number columns in stored order. An absent one is empty."""
+
+    offset_deltas: Sequence[int]
+    timestamp_deltas: Sequence[int]
+    key_nulls: Sequence[int]
+    key_lengths: Sequence[int]
+    value_nulls: Sequence[int]
+    value_lengths: Sequence[int]
+    header_counts: Sequence[int]
+    header_name_lengths: Sequence[int]
+    header_value_nulls: Sequence[int]
+    header_value_lengths: Sequence[int]
+
+
+_COLUMN_COUNT = len(_Columns._fields)
+_FIRST_PER_HEADER_COLUMN = _Columns._fields.index("header_name_lengths")
+
+
+def encode_frame(
+    values: Sequence[bytes | None],
+    *,
+    timestamps: int | Sequence[int],
+    keys: Sequence[bytes | None] | None = None,
+    headers: Sequence[Headers] | None = None,
+    compressed: bool = False,
+    producer_id: int = NO_PRODUCER,
+    producer_epoch: int = 0,
+    first_sequence: int = 0,
+) -> Frame:
+    """Build the frame that a producer sends. One `timestamps` number stands for every record."""
+    if not values:
+        raise ValueError("a produced frame needs at least one record")
+    like = FrameHeader(
+        0, producer_epoch, 0, 0, 0, 0, len(values) - 1, first_sequence, 0, 0, producer_id
+    )
+    return _encode(like, (), timestamps, keys, values, headers, compressed)
+
+
+def reencode_frame(like: FrameHeader, records: Records, *, compressed: bool = False) -> Frame:
+    """Build a native frame that spans the offsets of `like` and holds `records`, perhaps none."""
+    dense = len(records) == like.last_offset_delta + 1
+    deltas = () if dense else list(map(sub, records.offsets, repeat(like.base_offset)))
+    timestamps = records.timestamps or like.max_timestamp
+    return _encode(
+        like, deltas, timestamps, records.keys, records.values, records.headers, compressed
+    )
+
+
+def _encode(
+    like: FrameHeader,
+    offset_deltas: Sequence[int],
+    timestamps: int | Sequence[int],
+    keys: Sequence[bytes | None] | None,
+    values: Sequence[bytes | None],
+    headers: Sequence[Headers] | None,
+    compressed: bool,
+) -> Frame:
+    count = len(values)
+    if count > MAX_RECORDS:
+        raise ValueError(f"a frame holds at most {MAX_RECORDS} records, not {count}")
+    for column in (timestamps, keys, headers):
+        if column is not None and not isinstance(column, int) and len(column) != count:
+            raise ValueError(f"a column has {len(column)} entries for {count} records")
+
+    if isinstance(timestamps, int):
+        least = greatest = timestamps
+        timestamp_deltas: Sequence[int] = ()
+    else:
+        least, greatest = min(timestamps), max(timestamps)
+        timestamp_deltas = () if least == greatest else list(map(sub, timestamps, repeat(least)))
+
+    key_nulls, key_lengths, key_parts = _split(keys or ())
+    value_nulls, value_lengths, value_parts = _split(values)
+    pairs = [pair for group in headers for pair in group] if headers and any(headers) else []
+    if len(pairs) > MAX_HEADERS:
+        raise ValueError(f"a frame holds at most {MAX_HEADERS} headers, not {len(pairs)}")
+    names = [name.encode("utf-8", "surrogateescape") for name, _ in pairs]
+    header_nulls, header_lengths, header_parts = _split(list(map(itemgetter(1), pairs)))
+    widths, columns = zip(
+        *map(
+            _pack_column,
+            (
+                offset_deltas,
+                timestamp_deltas,
+                key_nulls,
+                key_lengths,
+                value_nulls,
+                value_lengths,
+                list(map(len, headers)) if headers and pairs else (),
+                list(map(len, names)),
+                header_nulls,
+                header_lengths,
+            ),
+        ),
+        strict=True,
+    )
+
+    data = bytearray().join(
+        [_BLANK_HEADER, bytes(widths), *columns, *key_parts, *value_parts, *names, *header_parts]
+    )
+    uncompressed_bytes = len(data) - HEADER_BYTES
+    flags = 0
+    if compressed:
+        packed = zlib.compress(memoryview(data)[HEADER_BYTES:], 1)
+        if len(packed) < uncompressed_bytes:
+            data, flags = bytearray().join([_BLANK_HEADER, packed]), FLAG_ZLIB
+    view = memoryview(data)
+    header = like._replace(
+        flags=flags,
+        body_bytes=len(data) - HEADER_BYTES,
+        uncompressed_bytes=uncompressed_bytes,
+        body_crc=zlib.crc32(view[HEADER_BYTES:]),
+        record_count=count,
+        base_timestamp=least,
+        max_timestamp=greatest,
+    )
+    write_header(view, header)
+    return Frame(header, view)
+
+
+def _split(items: Sequence[bytes | None]) -> tuple[Sequence[int], Sequence[int], Sequence[bytes]]:
+    """The null column, the length column and the bytes of a column of optional byte strings."""
+    present = cast("Sequence[bytes]", items)
+    try:
+        return (), list(map(len, present)), present
+    except TypeError:  # Asking for the length of None is the cheapest search for one.
+        nulls = [item is None for item in items]
+    if all(nulls):
+        return (), (), ()
+    present = [b"" if item is None else item for item in items]
+    return nulls, list(map(len, present)), present
+
+
+def _pack_column(numbers: Sequence[int]) -> tuple[int, Buffer]:
+    """The narrowest width that holds `numbers`, and their bytes."""
+    if not numbers:
+        return 0, b""
+    try:
+        return 1, bytearray(numbers)
+    except ValueError:
+        bits = max(numbers).bit_length()
+    width = 2 if bits <= 16 else 4 if bits <= 32 else 8
+    return width, struct.pack(f"<{len(numbers)}{_FORMAT_BY_WIDTH[width]}", *numbers)
+
+
+def check_body(frame: Frame, *, max_uncompressed_bytes: int) -> bool:
+    """Check that a native body adds up, building no records. True if every record has a key."""
+    _, columns, _ = _open(frame, max_uncompressed_bytes)
+    return bool(columns.key_lengths) and not any(columns.key_nulls)
+
+
+def decode_records(frame: Frame, *, max_uncompressed_bytes: int = 1 << 30) -> Records:
+    """Check and decode a native body. The result holds no reference to the frame's buffer."""
+    header = frame.header
+    count = header.record_count
+    body, columns, data_at = _open(frame, max_uncompressed_bytes)
+    stream = BytesIO(body)
+    stream.seek(data_at)
+    keys = _take(stream, count, columns.key_nulls, columns.key_lengths)
+    values = _take(stream, count, columns.value_nulls, columns.value_lengths)
+
+    headers: Sequence[Headers] = [()] * count
+    if columns.header_counts:
+        names = [
+            name.decode("utf-8", "surrogateescape")
+            for name in map(stream.read, columns.header_name_lengths)
+        ]
+        contents = _take(
+            stream, len(names), columns.header_value_nulls, columns.header_value_lengths
+        )
+        pairs = zip(names, contents, strict=True)
+        headers = list(map(tuple, map(islice, repeat(pairs), columns.header_counts)))
+
+    offsets: Sequence[int] = range(header.base_offset, header.base_offset + count)
+    if columns.offset_deltas:
+        offsets = list(map(add, columns.offset_deltas, repeat(header.base_offset)))
+    if columns.timestamp_deltas:
+        timestamps = list(map(add, columns.timestamp_deltas, repeat(header.base_timestamp)))
+    else:
+        timestamps = [header.base_timestamp] * count
+    return Records(offsets, timestamps, keys, values, headers)
+
+
+def _take(
+    stream: BytesIO, count: int, nulls: Sequence[int], lengths: Sequence[int]
+) -> list[bytes | None]:
+    if not lengths:
+        return [None] * count
+    items: list[bytes | None] = list(map(stream.read, lengths))
+    if nulls:
+        for index in compress(range(count), nulls):
+            items[index] = None
+    return items
+
+
+def _open(frame: Frame, max_uncompressed_bytes: int) -> tuple[Buffer, _Columns, int]:
+    """The uncompressed body, its checked columns, and the position at which the keys begin."""
+    header = frame.header
+    body = _uncompress(frame, max_uncompressed_bytes)
+    if len(body) < _COLUMN_COUNT:
+        raise corrupt("the body is too short for its column widths")
+
+    found: list[Sequence[int]] = []
+    at = _COLUMN_COUNT
+    count = header.record_count
+    for index, width in enumerate(body[:_COLUMN_COUNT]):
+        if index == _FIRST_PER_HEADER_COLUMN:
+            count = sum(found[-1])
+            if count > MAX_HEADERS:
+                raise corrupt(f"more than {MAX_HEADERS} headers")
+            if count and not width:
+                raise corrupt("the headers have no names")
+        if not width:
+            found.append(())
+            continue
+        end = at + width * count
+        if end > len(body):
+            raise corrupt("a column runs past the end of the body")
+        if width == 1:
+            found.append(bytes(body[at:end]))
+        elif width in _FORMAT_BY_WIDTH:
+            found.append(struct.unpack_from(f"<{count}{_FORMAT_BY_WIDTH[width]}", body, at))
+        else:
+            raise corrupt(f"a column has width {width}")
+        at = end
+    columns = tuple.__new__(_Columns, found)
+
+    data_bytes = (
+        sum(columns.key_lengths)
+        + sum(columns.value_lengths)
+        + sum(columns.header_name_lengths)
+        + sum(columns.header_value_lengths)
+    )
+    if at + data_bytes != len(body):
+        raise corrupt("the lengths do not add up to the body")
+    deltas = columns.offset_deltas
+    if deltas and (deltas[-1] > header.last_offset_delta or not all(map(lt, deltas, deltas[1:]))):
+        raise corrupt("the offset deltas are out of order or out of range")
+    if header.base_timestamp + max(columns.timestamp_deltas, default=0) != header.max_timestamp:
+        raise corrupt("the greatest timestamp is not the one in the header")
+    return body, columns, at
+
+
+def _uncompress(frame: Frame, limit: int) -> Buffer:
+    header = frame.header
+    stated = header.uncompressed_bytes
+    if header.is_kafka:
+        raise ProtocolError(ErrorCode.UNSUPPORTED, "the frame's body is a Kafka record batch")
+    if stated > limit:
+        raise ProtocolError(
+            ErrorCode.TOO_LARGE,
+            f"the batch is {stated} bytes uncompressed, over max_uncompressed_bytes ({limit})",
+        )
+    body: Buffer = frame.body
+    if header.flags == FLAG_ZLIB:
+        inflater = zlib.decompressobj()
+        try:
+            body = inflater.decompress(body, stated + 1)
+        except zlib.error as error:
+            raise corrupt(f"zlib: {error}") from None
+        if not inflater.eof or inflater.unused_data:
+            raise corrupt("the zlib stream does not end where it should")
+    if len(body) != stated:
+        raise corrupt("the body is not of its stated uncompressed length")
+    return body
