@@ -1,0 +1,1 @@
+"""Measures Tailrace beside Apache Kafka, NATS JetStream and Redis Streams."""

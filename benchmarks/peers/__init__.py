@@ -1,0 +1,1 @@
+"""The servers under test, each fetched, started and stopped on loopback by the benchmark."""
