@@ -1,0 +1,88 @@
+"""Inflates the records of a Kafka batch, never past a limit."""
+
+import zlib
+from collections.abc import Iterator
+
+from tailrace_protocol.errors import ErrorCode, ProtocolError
+from tailrace_protocol.frame import Buffer, corrupt
+
+from .extra import library
+
+NONE, GZIP, SNAPPY, LZ4, ZSTD = range(5)
+CODEC_NAMES = ("uncompressed", "gzip", "snappy", "lz4", "zstd")
+# The most that each format can make of one byte. zstd's is a 4-byte block that repeats to 128 KiB.
+_GREATEST_RATIO = (1, 1032, 22, 255, 32768)
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+_GZIP_PIECE_BYTES = 1 << 14
+_XERIAL_MAGIC = b"\x82SNAPPY\x00"
+_XERIAL_HEADER_BYTES = 16
+
+
+def might_exceed(codec: int, compressed_bytes: int, limit: int) -> bool:
+    """False if no data of this length can inflate past `limit`."""
+    return compressed_bytes * _GREATEST_RATIO[codec] > limit
+
+
+def inflate(codec: int, data: memoryview, limit: int) -> bytes:
+    """Raises TOO_LARGE past `limit`, CORRUPT_FRAME for bad data, UNSUPPORTED without the extra."""
+    if codec == NONE:
+        if len(data) > limit:
+            raise _too_large(limit)
+        return bytes(data)
+    if codec == GZIP:
+        return _gunzip(data, limit)
+    name = CODEC_NAMES[codec]
+    cramjam = library("cramjam", f"reading a Kafka batch compressed with {name}")
+    try:
+        if codec != SNAPPY:
+            return bytes(getattr(cramjam, name).decompress(data, max_output_size=limit))
+        inflated = bytearray()
+        for block in _snappy_blocks(data):
+            if len(inflated) + cramjam.snappy.decompress_raw_len(block) > limit:
+                raise _too_large(limit)
+            inflated += cramjam.snappy.decompress_raw(block)
+        return bytes(inflated)
+    except cramjam.OutputLimitExceededError:
+        raise _too_large(limit) from None
+    except cramjam.DecompressionError as error:
+        raise corrupt(f"the Kafka batch is not valid {name}: {error}") from None
+
+
+def _gunzip(data: memoryview, limit: int) -> bytes:
+    inflated = bytearray()
+    at = 0
+    while at < len(data):  # A gzip stream is any number of members.
+        member = zlib.decompressobj(_GZIP_WINDOW)
+        while not member.eof:
+            # In pieces, as zlib copies whatever input follows the end of a member.
+            piece = data[at : at + _GZIP_PIECE_BYTES]
+            if not piece:
+                raise corrupt("the Kafka batch's gzip stream is cut short")
+            try:
+                inflated += member.decompress(piece, limit + 1 - len(inflated))
+            except zlib.error as error:
+                raise corrupt(f"the Kafka batch is not valid gzip: {error}") from None
+            if len(inflated) > limit:
+                raise _too_large(limit)
+            at += len(piece) - len(member.unused_data)
+    return bytes(inflated)
+
+
+def _snappy_blocks(data: memoryview) -> Iterator[Buffer]:
+    """librdkafka sends one raw block. Other clients frame theirs as the xerial library does."""
+    if data[: len(_XERIAL_MAGIC)] != _XERIAL_MAGIC:
+        yield data
+        return
+    at = _XERIAL_HEADER_BYTES
+    while at < len(data):
+        start = at + 4
+        at = start + int.from_bytes(data[at:start])
+        if at > len(data):
+            raise corrupt("a snappy block of the Kafka batch is cut short")
+        yield data[start:at]
+
+
+def _too_large(limit: int) -> ProtocolError:
+    return ProtocolError(
+        ErrorCode.TOO_LARGE, f"the Kafka batch inflates past max_uncompressed_bytes ({limit})"
+    )

@@ -1,0 +1,25 @@
+"""Loads the libraries of the `kafka` extra on first use, or says how to install them."""
+
+import functools
+import importlib
+from typing import Any
+
+from tailrace_protocol.errors import ErrorCode, ProtocolError
+
+
+@functools.cache
+def library(name: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise ProtocolError(
+            ErrorCode.UNSUPPORTED,
+            f"{purpose} needs Tailrace's `kafka` extra: run `pip install '.[kafka]'` in "
+            "Tailrace's folder, or `pip install fastcrc cramjam`",
+        ) from None
+
+
+def check_extra() -> None:
+    """Raise a `Refusal` that says what to install, unless the listener has all that it needs."""
+    for name in ("fastcrc", "cramjam"):
+        library(name, "the Kafka listener")

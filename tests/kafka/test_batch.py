@@ -1,0 +1,222 @@
+"""Kafka record batches as frames."""
+
+import gzip
+import struct
+import subprocess
+import sys
+import zlib
+
+import cramjam
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tailrace_broker.kafka.batch import (
+    check_inside,
+    convert_frame,
+    decode_kafka,
+    must_open,
+    unwrap_batch,
+    wrap_batch,
+)
+from tailrace_protocol.errors import ErrorCode, ProtocolError
+from tailrace_protocol.frame import read_frame, stamp
+from tailrace_protocol.records import decode_records, encode_frame, reencode_frame
+from tests.support.kafka_batches import (
+    CODECS,
+    HEAD_BYTES,
+    altered,
+    batch_of,
+    build_batch,
+    read_batches,
+)
+
+LIMIT = 1 << 20
+COMPRESS = {
+    "gzip": gzip.compress,
+    "snappy": cramjam.snappy.compress_raw,
+    "lz4": cramjam.lz4.compress,
+    "zstd": cramjam.zstd.compress,
+}
+blobs = st.none() | st.binary(max_size=200)
+row_lists = st.lists(
+    st.tuples(
+        st.integers(0, 1 << 62),
+        blobs,
+        blobs,
+        st.lists(st.tuples(st.text(max_size=5), blobs), max_size=3).map(tuple),
+    ),
+    min_size=1,
+    max_size=20,
+)
+
+
+def stored(frame, base_offset=100, epoch=7):
+    stamp(frame.data, base_offset, 0, 0, epoch, 0)
+    return read_frame(frame.data)
+
+
+def rows_of(records):
+    columns = records.offsets, records.timestamps, records.keys, records.values, records.headers
+    return list(zip(*columns, strict=True))
+
+
+def decoded(batch, limit=LIMIT):
+    return decode_kafka(stored(wrap_batch(batch)), max_uncompressed_bytes=limit)
+
+
+def refusal_of(function, *args, **options):
+    with pytest.raises(ProtocolError) as caught:
+        function(*args, **options)
+    return caught.value
+
+
+@given(row_lists, st.sampled_from(list(CODECS)))
+def test_a_batch_decodes_to_its_records_at_the_offsets_of_the_frame(rows, codec):
+    expected = [(100 + index, *row) for index, row in enumerate(rows)]
+    assert rows_of(decoded(build_batch(rows, codec))) == expected
+
+
+@given(row_lists, st.data())
+def test_a_native_frame_converts_with_its_gaps_even_when_empty(rows, data):
+    timestamps, keys, values, headers = zip(*rows, strict=True)
+    whole = stored(encode_frame(values, timestamps=timestamps, keys=keys, headers=headers))
+    keep = data.draw(st.lists(st.booleans(), min_size=len(rows), max_size=len(rows)))
+    kept = decode_records(whole).select(keep)
+
+    batch = convert_frame(reencode_frame(whole.header, kept), max_uncompressed_bytes=LIMIT)
+
+    assert read_batches(batch) == rows_of(kept)
+    base_offset, _, epoch, last_offset_delta = struct.unpack_from(">qii7xi", batch)
+    assert (base_offset, epoch, last_offset_delta) == (100, 7, len(rows) - 1)
+
+
+def test_extreme_timestamps_and_undecodable_header_names_convert():
+    frame = encode_frame([b"a", b"b"], timestamps=[-5, 1 << 62], headers=[[("\udcff", b"")], []])
+    batch = convert_frame(stored(frame), max_uncompressed_bytes=LIMIT)
+    assert rows_of(decoded(batch)) == rows_of(decode_records(stored(frame)))
+
+
+def test_a_stored_batch_is_served_untouched_but_for_offset_and_epoch():
+    batch = batch_of(b"x" * 500, codec="zstd")
+    served = bytes(unwrap_batch(stored(wrap_batch(batch))))
+    assert served == struct.pack(">qii", 100, len(batch) - 12, 7) + batch[16:]
+
+
+def test_the_frame_header_carries_the_counts_and_the_producer():
+    batch = build_batch([(5, None, b"a", ()), (9, None, b"b", ())], producer=(77, 3, 40))
+    header = wrap_batch(batch).header
+    assert (header.producer_id, header.producer_epoch, header.first_sequence) == (77, 3, 40)
+    assert (header.record_count, header.max_timestamp) == (2, 9)
+    assert header.body_crc == zlib.crc32(batch)
+
+
+GOOD = batch_of(b"a", b"b")
+
+
+@pytest.mark.parametrize(
+    ("batch", "code", "words"),
+    [
+        (b"", ErrorCode.CORRUPT_FRAME, "cut short"),
+        (GOOD[:-1], ErrorCode.CORRUPT_FRAME, "stated length"),
+        (GOOD[:-1] + b"\x01", ErrorCode.CORRUPT_FRAME, "CRC"),
+        (altered(GOOD, attributes=5), ErrorCode.CORRUPT_FRAME, "unknown codec"),
+        (GOOD + GOOD, ErrorCode.INVALID_REQUEST, "one batch"),
+        (GOOD[:16] + b"\x01" + GOOD[17:], ErrorCode.INVALID_REQUEST, "format 1"),
+        (altered(GOOD, attributes=0x08), ErrorCode.INVALID_REQUEST, "log-append"),
+        (altered(GOOD, attributes=0x10), ErrorCode.INVALID_REQUEST, "transactional"),
+        (altered(GOOD, attributes=0x20), ErrorCode.INVALID_REQUEST, "control"),
+        (altered(GOOD, count=3), ErrorCode.INVALID_REQUEST, "count"),
+        (batch_of(b"a", producer=(1, 0, -1)), ErrorCode.INVALID_REQUEST, "sequence"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_batch_is_refused_with_its_cause(batch, code, words):
+    refusal = refusal_of(wrap_batch, batch)
+    assert refusal.code == code
+    assert words in refusal.message
+
+
+@given(st.sampled_from(list(CODECS)), st.data())
+def test_changed_insides_decode_or_raise_the_protocols_own_error(codec, data):
+    batch = build_batch([(1, b"key", b"v" * 300, [("h", b"x")])] * 3, codec)
+    inside = bytearray(batch[HEAD_BYTES:])
+    at = data.draw(st.integers(0, len(inside)))
+    inside[at : at + data.draw(st.integers(0, 4))] = data.draw(st.binary(max_size=12))
+    try:
+        assert list(decoded(altered(batch, inside=inside)).offsets) == [100, 101, 102]
+    except ProtocolError as error:
+        assert error.code in (ErrorCode.CORRUPT_FRAME, ErrorCode.TOO_LARGE)
+
+
+@pytest.mark.parametrize("codec", list(CODECS))
+def test_insides_that_are_cut_anywhere_are_corrupt(codec):
+    batch = build_batch([(1, b"key", b"v" * 100, [("h", b"x")])], codec)
+    for end in range(HEAD_BYTES, len(batch)):
+        cut = altered(batch, inside=batch[HEAD_BYTES:end])
+        assert refusal_of(decoded, cut).code == ErrorCode.CORRUPT_FRAME
+
+
+@pytest.mark.parametrize("codec", list(COMPRESS))
+def test_a_batch_may_inflate_to_the_limit_and_no_further(codec):
+    plain = batch_of(bytes(LIMIT))
+    size = len(plain) - HEAD_BYTES
+    inside = bytes(COMPRESS[codec](plain[HEAD_BYTES:]))
+    batch = altered(plain, inside=inside, attributes=CODECS[codec])
+    assert decoded(batch, size).values == [bytes(LIMIT)]
+    assert refusal_of(decoded, batch, size - 1).code == ErrorCode.TOO_LARGE
+
+    options = {"keys_required": False, "max_uncompressed_bytes": size - 1}
+    assert must_open(wrap_batch(batch), **options)
+    assert refusal_of(check_inside, wrap_batch(batch), **options).code == ErrorCode.TOO_LARGE
+
+
+@pytest.mark.parametrize("codec", ["gzip", "lz4", "zstd"])
+def test_inflating_stops_at_the_limit_and_never_reaches_the_bad_end_of_the_data(codec):
+    inside = bytes(COMPRESS[codec](bytes(LIMIT))) * 200 + b"not compressed"
+    bomb = altered(GOOD, inside=inside, attributes=CODECS[codec])
+    assert refusal_of(decoded, bomb, 2 * LIMIT).code == ErrorCode.TOO_LARGE
+
+
+def test_a_snappy_block_that_announces_four_gigabytes_is_refused_unread():
+    bomb = altered(GOOD, inside=b"\xff\xff\xff\xff\x0f", attributes=CODECS["snappy"])
+    assert refusal_of(decoded, bomb).code == ErrorCode.TOO_LARGE
+
+
+def test_a_batch_is_opened_only_for_keys_or_for_a_missing_timestamp():
+    batch = build_batch([(5, b"k", b"a", ()), (9, None, b"b", ()), (7, b"k", None, ())])
+    plain = {"keys_required": False, "max_uncompressed_bytes": LIMIT}
+    keyed = {"keys_required": True, "max_uncompressed_bytes": LIMIT}
+    assert not must_open(wrap_batch(batch), **plain)
+    assert must_open(wrap_batch(batch), **keyed)
+    assert refusal_of(check_inside, wrap_batch(batch), **keyed).code == ErrorCode.KEY_REQUIRED
+
+    undated = wrap_batch(altered(batch, max_timestamp=-1))
+    assert must_open(undated, **plain)
+    assert read_frame(check_inside(undated, **plain).data).header.max_timestamp == 9
+
+
+def test_without_the_extra_gzip_is_read_and_the_rest_says_what_to_install():
+    frames = [bytes(wrap_batch(batch_of(b"v" * 99, codec=name)).data) for name in ("gzip", "lz4")]
+    program = f"""
+import sys
+sys.modules.update(cramjam=None, fastcrc=None)
+from tailrace_broker.kafka import check_extra
+from tailrace_broker.kafka.batch import decode_kafka
+from tailrace_protocol.errors import Refusal
+from tailrace_protocol.frame import read_frame
+
+def read(data):
+    return len(decode_kafka(read_frame(memoryview(data)), max_uncompressed_bytes=999))
+
+print(read({frames[0]}))
+for attempt in (lambda: read({frames[1]}), check_extra):
+    try:
+        attempt()
+    except Refusal as refusal:
+        print(refusal.code.name, refusal)
+"""
+    output = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert output[0] == "1"
+    assert output[1].startswith("UNSUPPORTED reading a Kafka batch compressed with lz4 needs")
+    assert "pip install '.[kafka]'" in output[2]
