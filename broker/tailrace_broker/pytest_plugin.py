@@ -1,1 +1,29 @@
-"""The `tailrace_server` fixture."""
+"""The `tailrace_server` fixture.
+
+pytest loads this module in every run, so it imports nothing else until the fixture is used.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from .testing import RunningBroker
+
+
+@pytest.fixture
+def tailrace_server() -> Iterator["RunningBroker"]:
+    """A fresh Tailrace broker on free ports, with `.address`, `.kafka_address` and `.records()`."""
+    from tailrace_protocol.errors import Refusal
+
+    from .kafka import check_extra
+    from .testing import running_broker
+
+    kafka = True
+    try:
+        check_extra()
+    except Refusal:
+        kafka = False
+    with running_broker(kafka=kafka) as broker:
+        yield broker

@@ -1,0 +1,71 @@
+"""The `tailrace` command: picks a subcommand, runs it, and turns a failure into one line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+
+from .errors import CommandError, describe_os_error
+from .parser import Parser
+from .terminal import say
+
+# Each is a module here, with `add_parser(subparsers)`, whose parser sets `run` (args -> exit code).
+COMMANDS = ("serve", "produce", "consume", "topic", "group", "user", "log", "demo", "bench")
+
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        # Importing only the command that was asked for keeps start-up short.
+        parser = build_parser(words[:1] if words and words[0] in COMMANDS else COMMANDS)
+        args = parser.parse_args(words or ["--help"])
+        code: int = args.run(args)
+        sys.stdout.flush()
+    except CommandError as error:
+        say(f"tailrace: {error}")
+        return error.exit_code
+    except KeyboardInterrupt:
+        return _EXIT_INTERRUPTED
+    except OSError as error:
+        _abandon_stdout()
+        if isinstance(error, BrokenPipeError):
+            return _EXIT_BROKEN_PIPE
+        say(f"tailrace: {describe_os_error(error)}")
+        return 1
+    return code
+
+
+def build_parser(commands: Sequence[str] = COMMANDS) -> Parser:
+    parser = Parser(
+        prog="tailrace",
+        description="A durable, log-structured message broker.",
+        epilog="`tailrace COMMAND --help` describes each command. Begin with `tailrace serve`.",
+    )
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the release and exit")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in commands:
+        if find_spec(f"{__name__}.{command}"):
+            import_module(f"{__name__}.{command}").add_parser(subparsers)
+    return parser
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"tailrace {version('tailrace')}")
+        parser.exit()
+
+
+def _abandon_stdout() -> None:
+    """Write what can be written, and keep Python from complaining about the rest at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

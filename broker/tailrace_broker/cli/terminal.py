@@ -1,0 +1,31 @@
+"""Text for people: messages and tables in which users' names cannot act as control sequences."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with every control or invisible character written as an escape."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(message: str) -> None:
+    """Write one line to standard error."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write aligned columns to standard output. None is shown as a dash."""
+    lines = [
+        list(titles),
+        *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
