@@ -1,0 +1,8 @@
+"""Who a client is and what it may do, for every listener."""
+
+from .gate import Access
+from .grants import Kind, Right
+from .principal import SYSTEM, Principal
+from .users import UsersError
+
+__all__ = ["SYSTEM", "Access", "Kind", "Principal", "Right", "UsersError"]

@@ -1,0 +1,1 @@
+"""Consumer groups: the native coordinator, and what it shares with Kafka's."""

@@ -1,0 +1,134 @@
+"""Which groups have members, in either protocol, and the limits that all groups share."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from typing import Protocol
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+from tailrace_protocol.messages import MemberState, Rebalance
+
+KEPT_REBALANCES = 20
+
+
+class LiveGroup(Protocol):
+    """A group with members, as its coordinator shows it."""
+
+    @property
+    def protocol(self) -> str: ...
+    @property
+    def member_count(self) -> int: ...
+    @property
+    def is_stable(self) -> bool: ...
+
+    def members(self) -> tuple[MemberState, ...]: ...
+
+    def owners(self) -> Mapping[tuple[str, int], str]:
+        """The member id for each topic name and partition that is held."""
+
+
+class GroupLimits(Protocol):
+    @property
+    def max_groups(self) -> int: ...
+    @property
+    def max_group_members(self) -> int: ...
+    @property
+    def max_name_bytes(self) -> int: ...
+
+
+class Registry:
+    """A group exists while it has members or commits. `stored` names those with commits."""
+
+    def __init__(
+        self,
+        limits: GroupLimits,
+        stored: Callable[[], Collection[str]],
+        now_ms: Callable[[], int],
+    ) -> None:
+        self._limits = limits
+        self._stored = stored
+        self._now_ms = now_ms
+        self._live: dict[str, LiveGroup] = {}
+        self._rebalances: dict[str, deque[Rebalance]] = {}
+
+    def find(self, name: str) -> LiveGroup | None:
+        return self._live.get(name)
+
+    def names(self) -> set[str]:
+        return {*self._live, *self._stored()}
+
+    def exists(self, name: str) -> bool:
+        return name in self._live or name in self._stored()
+
+    def add(self, name: str, group: LiveGroup) -> None:
+        """Call before the first member is let in."""
+        self.check_protocol(name, group.protocol)
+        self.check_room(name)
+        self._live[name] = group
+
+    def remove(self, name: str) -> None:
+        """Call when the last member has gone, or the group is deleted."""
+        self._live.pop(name, None)
+        if not self.exists(name):
+            self._rebalances.pop(name, None)
+
+    def record_rebalance(self, name: str, reason: str) -> None:
+        if name not in self._rebalances:
+            if len(self._rebalances) >= 2 * self._limits.max_groups:
+                # Deleting a topic ends the groups that had commits on it alone.
+                for gone in self._rebalances.keys() - self.names():
+                    del self._rebalances[gone]
+            self._rebalances[name] = deque(maxlen=KEPT_REBALANCES)
+        self._rebalances[name].append(Rebalance(self._now_ms(), reason))
+
+    def rebalances(self, name: str) -> tuple[Rebalance, ...]:
+        return tuple(self._rebalances.get(name, ()))
+
+    def check_name(self, name: str, what: str = "group") -> None:
+        limit = self._limits.max_name_bytes
+        if not name:
+            raise Refusal(ErrorCode.INVALID_NAME, f"the name of a {what} cannot be empty")
+        if len(name) > limit or len(name.encode(errors="replace")) > limit:
+            raise Refusal(
+                ErrorCode.INVALID_NAME,
+                f"the name of a {what} cannot be longer than {limit} bytes (max_name_bytes)",
+            )
+
+    def check_protocol(self, name: str, protocol: str) -> None:
+        live = self._live.get(name)
+        if live is not None and live.protocol != protocol:
+            raise Refusal(
+                ErrorCode.GROUP_PROTOCOL,
+                f"group {name!r} has members that use the {live.protocol} protocol; "
+                "stop them first, or choose another group",
+            )
+
+    def check_room(self, name: str) -> None:
+        """Refuse unless the group exists or may be created."""
+        if self.exists(name):
+            return
+        self.check_name(name)
+        limit = self._limits.max_groups
+        # The sum counts some groups twice, but spares building the set while there is room.
+        if len(self._live) + len(self._stored()) >= limit and len(self.names()) >= limit:
+            raise Refusal(
+                ErrorCode.LIMIT_REACHED,
+                f"cannot create group {name!r}: the broker has its limit of {limit} groups; "
+                "delete one, or raise max_groups",
+            )
+
+    def check_members(self, name: str, count: int) -> None:
+        """Refuse unless a group of `count` members has room for one more."""
+        limit = self._limits.max_group_members
+        if count >= limit:
+            raise Refusal(
+                ErrorCode.LIMIT_REACHED,
+                f"group {name!r} has its limit of {limit} members; "
+                "stop one, or raise max_group_members",
+            )
+
+    def check_empty(self, name: str) -> None:
+        if (live := self._live.get(name)) is not None:
+            raise Refusal(
+                ErrorCode.GROUP_ACTIVE,
+                f"group {name!r} is in use by {live.member_count} member(s); stop them first",
+            )
