@@ -7,6 +7,8 @@ from operator import sub
 from tailrace_protocol.frame import FrameHeader, corrupt
 from tailrace_protocol.records import MAX_HEADERS, Headers, Records
 
+from .codec import pack_varint
+
 _I64_MIN, _I64_MAX = -(1 << 63), (1 << 63) - 1
 _U64_MASK = (1 << 64) - 1
 _REMEMBERED_VARINTS = range(-1, 1 << 14)
@@ -17,13 +19,7 @@ class _Varints(dict[int, bytes]):
 
     def __missing__(self, number: int) -> bytes:
         wrapped = ((number - _I64_MIN) & _U64_MASK) + _I64_MIN  # Readers add in 64 bits too.
-        rest = (wrapped << 1) ^ (wrapped >> 63)
-        digits = bytearray()
-        while rest > 0x7F:
-            digits.append(rest & 0x7F | 0x80)
-            rest >>= 7
-        digits.append(rest)
-        encoded = bytes(digits)
+        encoded = pack_varint((wrapped << 1) ^ (wrapped >> 63))
         if number in _REMEMBERED_VARINTS:
             self[number] = encoded
         return encoded

@@ -1,0 +1,28 @@
+"""Reads what consumers put in a group's opaque bytes: their topics and their partitions."""
+
+from tailrace_protocol.errors import ProtocolError
+
+from .codec import Body, Cursor, compile_layout
+
+CONSUMER = "consumer"
+_MAX_ITEMS = 100_000
+# Later versions of both only add fields at the end.
+_SUBSCRIPTION = compile_layout("version:int16 topics:[string]")
+_ASSIGNMENT = compile_layout("version:int16 topics:[ name:string partitions:[int32] ]")
+
+
+def subscribed_topics(metadata: bytes) -> tuple[str, ...]:
+    """None at all if the bytes are not a subscription."""
+    try:
+        return tuple(sorted(_SUBSCRIPTION.read(Cursor(metadata, _MAX_ITEMS))["topics"]))
+    except ProtocolError:
+        return ()
+
+
+def assigned_partitions(assignment: bytes) -> list[tuple[str, int]]:
+    """None at all if the bytes are not an assignment."""
+    try:
+        topics: list[Body] = _ASSIGNMENT.read(Cursor(assignment, _MAX_ITEMS))["topics"]
+    except ProtocolError:
+        return []
+    return [(topic["name"], index) for topic in topics for index in topic["partitions"]]
