@@ -1,0 +1,58 @@
+"""A partition's state at a place known to be durable, so that recovery reads only what follows."""
+
+import attrs
+
+from .disk import Disk
+from .metadata import read_metadata, write_metadata
+from .scan import Place
+
+CHECKPOINT_NAME = "checkpoint"
+
+
+@attrs.frozen
+class Compacted:
+    """How far compaction has got."""
+
+    offset: int = 0
+    # (offset, time): by that time, no tombstone below that offset had an older record left.
+    tombstone_marks: tuple[tuple[int, int], ...] = ()
+
+
+@attrs.frozen
+class Checkpoint:
+    segment: int  # The base offset of the segment that holds `place`.
+    tag: int
+    place: Place
+    log_start: int = 0
+    epochs: tuple[tuple[int, int], ...] = ()
+    producers: dict[int, bytes] = attrs.Factory(dict)
+    compacted: Compacted = Compacted()
+
+
+def write_checkpoint(disk: Disk, folder: str, checkpoint: Checkpoint) -> None:
+    content = {
+        "segment": checkpoint.segment,
+        "tag": checkpoint.tag,
+        "position": checkpoint.place.position,
+        "durable_offset": checkpoint.place.offset,
+        "log_start": checkpoint.log_start,
+        "epochs": checkpoint.epochs,
+        "compacted_offset": checkpoint.compacted.offset,
+        "tombstone_marks": checkpoint.compacted.tombstone_marks,
+        "producers": [[id_, state.hex()] for id_, state in checkpoint.producers.items()],
+    }
+    write_metadata(disk, f"{folder}/{CHECKPOINT_NAME}", content)
+
+
+def read_checkpoint(disk: Disk, folder: str) -> Checkpoint:
+    """Raises DamagedFile."""
+    content = read_metadata(disk, f"{folder}/{CHECKPOINT_NAME}")
+    return Checkpoint(
+        content["segment"],
+        content["tag"],
+        Place(content["position"], content["durable_offset"]),
+        content["log_start"],
+        tuple(map(tuple, content["epochs"])),
+        {id_: bytes.fromhex(state) for id_, state in content["producers"]},
+        Compacted(content["compacted_offset"], tuple(map(tuple, content["tombstone_marks"]))),
+    )

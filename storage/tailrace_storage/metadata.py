@@ -1,0 +1,40 @@
+"""Small files that are replaced whole: a line with a version and a checksum, then JSON."""
+
+import json
+import re
+from typing import Any
+from zlib import crc32
+
+from .disk import Disk, read_file, replace_file
+
+FORMAT_VERSION = 1
+_FIRST_LINE = re.compile(rb"([0-9a-f]{8}) (tailrace (\d{1,9})\n.*)", re.DOTALL)
+
+
+class FolderError(Exception):
+    """The data folder cannot be used. The message gives the cause and the remedy."""
+
+
+class DamagedFile(Exception):
+    """A metadata file is missing or fails its checksum."""
+
+
+def write_metadata(disk: Disk, path: str, content: dict[str, Any]) -> None:
+    covered = f"tailrace {FORMAT_VERSION}\n{json.dumps(content)}\n".encode()
+    replace_file(disk, path, [b"%08x " % crc32(covered), covered])
+
+
+def read_metadata(disk: Disk, path: str) -> dict[str, Any]:
+    try:
+        match = _FIRST_LINE.fullmatch(read_file(disk, path))
+    except FileNotFoundError:
+        raise DamagedFile(f"{path} is missing") from None
+    if not match or int(match[1], 16) != crc32(match[2]):
+        raise DamagedFile(f"{path} is damaged")
+    if int(match[3]) > FORMAT_VERSION:
+        raise FolderError(
+            f"{path} has format version {int(match[3])}, and this Tailrace reads up to "
+            f"{FORMAT_VERSION}; upgrade Tailrace"
+        )
+    content: dict[str, Any] = json.loads(match[2].partition(b"\n")[2])
+    return content

@@ -1,0 +1,77 @@
+"""What a partition remembers of each producer, so that a batch sent twice is stored once."""
+
+import struct
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+from tailrace_protocol.frame import NO_PRODUCER, SEQUENCE_MODULUS, FrameHeader
+from tailrace_protocol.messages import PRODUCER_WINDOW
+
+# A producer's state is packed: a third of the memory of tuples, and ready for a checkpoint.
+_NEXT = struct.Struct("<hi")  # Producer epoch, next sequence.
+_BATCH = struct.Struct("<iIq")  # First sequence, last offset delta, base offset. Newest first.
+_KEPT_BYTES = _NEXT.size + (PRODUCER_WINDOW - 1) * _BATCH.size
+
+
+class Producers:
+    def __init__(self, limit: int, states: dict[int, bytes]) -> None:
+        self._limit = limit
+        self.states = states  # The producer that has been idle longest comes first.
+
+    def check(self, header: FrameHeader, may_jump: bool) -> int | None:
+        """The offset of a batch that is stored already, or None for a new one. Raises Refusal."""
+        if header.producer_id == NO_PRODUCER:
+            return None
+        sequence = header.first_sequence
+        state = self.states.get(header.producer_id)
+        if state is None:
+            # Kafka's producers cannot say that they have nothing older in flight.
+            if may_jump or header.is_kafka:
+                return None
+            raise _refusal(ErrorCode.OUT_OF_SEQUENCE, header, "the partition does not know it")
+        epoch, expected = _NEXT.unpack_from(state)
+        if header.producer_epoch < epoch:
+            raise _refusal(ErrorCode.PRODUCER_FENCED, header, f"its epoch is now {epoch}")
+        if header.producer_epoch > epoch:
+            expected, state = 0, b""
+        if sequence == expected:
+            return None
+        for first, last_offset_delta, base_offset in _BATCH.iter_unpack(state[_NEXT.size :]):
+            if (first, last_offset_delta) == (sequence, header.last_offset_delta):
+                return int(base_offset)
+        if state and (sequence - expected) % SEQUENCE_MODULUS >= SEQUENCE_MODULUS // 2:
+            raise _refusal(ErrorCode.STALE_SEQUENCE, header, f"the next is {expected}")
+        if may_jump:
+            return None
+        raise _refusal(ErrorCode.OUT_OF_SEQUENCE, header, f"the next is {expected}")
+
+    def record(self, header: FrameHeader) -> None:
+        """Remember a batch, by its stamped header."""
+        if header.producer_id == NO_PRODUCER:
+            return
+        state = self.states.pop(header.producer_id, b"")
+        is_same_epoch = state and _NEXT.unpack_from(state)[0] == header.producer_epoch
+        following = (header.first_sequence + header.last_offset_delta + 1) % SEQUENCE_MODULUS
+        self.states[header.producer_id] = (
+            _NEXT.pack(header.producer_epoch, following)
+            + _BATCH.pack(header.first_sequence, header.last_offset_delta, header.base_offset)
+            + (state[_NEXT.size : _KEPT_BYTES] if is_same_epoch else b"")
+        )
+
+    def restore(self, header: FrameHeader, state: bytes | None) -> None:
+        """Undo `record` for a batch that the disk refused, given the state before it."""
+        if header.producer_id != NO_PRODUCER:
+            # An unknown producer is held to this sequence, or its next batch would overtake.
+            pinned = _NEXT.pack(header.producer_epoch, header.first_sequence)
+            self.states[header.producer_id] = state or pinned
+
+    def trim(self) -> None:
+        while len(self.states) > self._limit:
+            del self.states[next(iter(self.states))]
+
+
+def _refusal(code: ErrorCode, header: FrameHeader, reason: str) -> Refusal:
+    return Refusal(
+        code,
+        f"producer {header.producer_id} sent sequence {header.first_sequence} "
+        f"in epoch {header.producer_epoch}, but {reason}",
+    )

@@ -1,0 +1,265 @@
+"""Reads from a log: by offset into the caller's buffer, by time, and step by step for display."""
+
+import contextlib
+from bisect import bisect_right
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from tailrace_protocol.errors import ErrorCode, ProtocolError, Refusal
+from tailrace_protocol.frame import HEADER_BYTES, Frame, read_frame, read_header
+from tailrace_protocol.messages import NO_EPOCH
+
+from .disk import File
+from .index import SegmentIndex, Summary, read_summary
+from .log import PartitionLog
+from .scan import Found, Hole, Place, infer_tag, scan
+from .segment import Segment, read_tag
+
+# Checking a frame takes Python code, which holds the GIL against the event loop.
+MOST_FRAMES_A_READ = 2048
+_MOST_HINTS = 16
+_NO_TAG = 0
+
+
+class OffsetRefusal(Refusal):
+    """There is nothing to read at an offset. Reading can go on from `resume_offset`."""
+
+    def __init__(self, code: ErrorCode, message: str, resume_offset: int) -> None:
+        super().__init__(code, message)
+        self.resume_offset = resume_offset
+
+
+class Chunk(NamedTuple):
+    """Checked frames, back to back in `data`. The first may begin before the offset asked for."""
+
+    frames: list[Frame]
+    data: memoryview
+    next_offset: int
+    high_watermark: int
+    weight: int = 0  # The frames' size once uncompressed, as far as their headers tell.
+    needs_bytes: int = 0  # If the first frame did not fit the buffer, its size.
+
+
+class OpenSegment(NamedTuple):
+    """A segment as it was when opened. Retention and compaction cannot take its file away."""
+
+    segment: Segment
+    file: File
+    size: int
+    end_offset: int
+
+
+class Lookup(NamedTuple):
+    """How an offset is found. `entry_number` is -1 if the walk begins at the first frame."""
+
+    segment: Segment
+    entry_count: int
+    entry_number: int
+    entry: Place
+    walked: list[Found | Hole]  # The last holds the offset.
+
+
+def check_position(log: PartitionLog, offset: int, epoch: int = NO_EPOCH) -> None:
+    """Raise OffsetRefusal unless a reader may be here. Does not block."""
+    if epoch != NO_EPOCH and (end := log.epochs.end_of(epoch)) is not None and offset > end:
+        message = (
+            f"offsets {end} to {offset - 1} of {log.id} were read but not yet synced when the "
+            f"broker's machine stopped, and are lost; new records begin at {end}"
+        )
+        raise OffsetRefusal(ErrorCode.LOG_TRUNCATED, message, end)
+    if offset < (start := log.log_start):
+        message = f"offsets {offset} to {start - 1} of {log.id} have been deleted"
+        raise OffsetRefusal(ErrorCode.OFFSET_REMOVED, message, start)
+    if offset > log.log_end:
+        end = log.high_watermark
+        message = f"offset {offset} is past the end of {log.id}, which is {end}"
+        raise OffsetRefusal(ErrorCode.OFFSET_AHEAD, message, end)
+
+
+@contextlib.contextmanager
+def open_at(log: PartitionLog, offset: int) -> Iterator[OpenSegment]:
+    """The segment that holds `offset`, which may be one below the log start."""
+    with log.files_lock:
+        segments, high_watermark = log.segments, log.high_watermark
+        after = max(bisect_right(segments, offset, key=attrgetter("base_offset")), 1)
+        segment = segments[after - 1]
+        end_offset = segments[after].base_offset if after < len(segments) else high_watermark
+        handle = log.open_segment(segment)
+    with handle as file:
+        yield OpenSegment(segment, file, segment.size, end_offset)
+
+
+def read(log: PartitionLog, offset: int, buffer: memoryview, max_bytes: int) -> Chunk:
+    """Frames of one segment that weigh at most `max_bytes`, or else the first alone.
+
+    Raises OffsetRefusal, another Refusal if the topic is deleted, or OSError.
+    """
+    high_watermark = log.high_watermark
+    with open_at(log, offset) as opened:
+        check_position(log, offset)  # Only now, as retention moves the log start first.
+        if offset >= high_watermark:
+            return Chunk([], buffer[:0], offset, high_watermark)
+        hints = opened.segment.hints
+        chunk = None
+        if (position := hints.get(offset)) is not None:
+            chunk = _read_from(log, opened, Place(position, offset), buffer, max_bytes)
+        if chunk is None:
+            found = _locate(log, opened, offset)
+            position, header = found.position, found.header
+            start = Place(position, header.base_offset)
+            chunk = _read_from(log, opened, start, buffer, max_bytes, header.frame_bytes)
+            if chunk is None:
+                raise _damaged(log, opened, Hole(position, 0, start.offset, header.next_offset))
+    if chunk.frames and position is not None:
+        if len(hints) >= _MOST_HINTS:
+            hints.clear()
+        hints[chunk.next_offset] = position + len(chunk.data)
+    return chunk
+
+
+def find_time(log: PartitionLog, timestamp: int) -> tuple[int, int] | None:
+    """The offset and timestamp of the first readable record dated at or after `timestamp`."""
+    offset, high_watermark = log.log_start, log.high_watermark
+    while offset < high_watermark:
+        with open_at(log, offset) as opened:
+            if summary_of(log, opened).max_timestamp >= timestamp:
+                index = index_of(log, opened)
+                start = max(index.floor_by_time(timestamp), index.floor(offset))
+                for item in scan(opened.file, index.tag, start, opened.size, bodies=False):
+                    if isinstance(item, Found) and item.header.max_timestamp >= timestamp:
+                        for pair in _offsets_and_times(log, opened.file, item):
+                            if log.log_start <= pair[0] < high_watermark and pair[1] >= timestamp:
+                                return pair
+        offset = max(opened.end_offset, offset + 1)
+    return None
+
+
+def explain(log: PartitionLog, offset: int) -> Lookup:
+    """The steps that `read` takes to find `offset`, when no recent read ended there."""
+    with open_at(log, offset) as opened:
+        check_position(log, offset)
+        if offset >= opened.end_offset:
+            message = f"no record has offset {offset} in {log.id} yet"
+            raise OffsetRefusal(ErrorCode.OFFSET_AHEAD, message, opened.end_offset)
+        index = index_of(log, opened)
+        number = index.floor_number(offset)
+        walked = list(_walk(opened, index, offset))
+        return Lookup(opened.segment, len(index), number, index.entry(number), walked)
+
+
+def tag_of(log: PartitionLog, segment: Segment, file: File) -> int:
+    if segment.tag is None:
+        tag = read_tag(file)
+        if tag is None and (summary := read_summary(log.volume.disk, segment, None)):
+            tag = summary.tag
+        segment.tag = tag or infer_tag(file, segment.base_offset, segment.size) or _NO_TAG
+    return segment.tag
+
+
+def index_of(log: PartitionLog, opened: OpenSegment) -> SegmentIndex:
+    """From memory, from its files, or rebuilt from the segment."""
+    segment = opened.segment
+    if (index := segment.index) is not None:
+        return index
+    with segment.index_lock:
+        if (index := segment.index) is not None:
+            return index
+        index = SegmentIndex.load(log.volume.disk, segment, tag_of(log, segment, opened.file))
+        if is_stale := index.end.position < segment.size:
+            index.extend(opened.file, segment.size, log.settings)
+        log.volume.cache_index(segment, index)
+    if is_stale and log.volume.reserve.is_held:
+        log.save_index(segment, index.encode())
+    return index
+
+
+def summary_of(log: PartitionLog, opened: OpenSegment) -> Summary:
+    segment = opened.segment
+    summary = segment.summary
+    if summary is None and segment.index is None:
+        summary = read_summary(log.volume.disk, segment, tag_of(log, segment, opened.file))
+    if summary is None or summary.end_position != segment.size:
+        summary = index_of(log, opened).summary()
+    segment.summary = summary
+    return summary
+
+
+def _walk(opened: OpenSegment, index: SegmentIndex, offset: int) -> Iterator[Found | Hole]:
+    """From the floor entry to the frame or hole that holds `offset`."""
+    position, reached = start = index.floor(offset)
+    for item in scan(opened.file, index.tag, start, opened.size, bodies=False):
+        yield item
+        if isinstance(item, Found):
+            position, reached = item.position + item.header.frame_bytes, item.header.next_offset
+        else:
+            position, reached = item.end_position, item.next_offset or opened.end_offset
+        if reached > offset:
+            return
+    yield Hole(position, position, reached, None)  # The file ends early.
+
+
+def _locate(log: PartitionLog, opened: OpenSegment, offset: int) -> Found:
+    *_, last = _walk(opened, index_of(log, opened), offset)
+    if isinstance(last, Hole):
+        raise _damaged(log, opened, last)
+    return last
+
+
+def _read_from(
+    log: PartitionLog,
+    opened: OpenSegment,
+    start: Place,
+    buffer: memoryview,
+    max_bytes: int,
+    first_bytes: int = 0,
+) -> Chunk | None:
+    """None if no sound frame begins at `start`."""
+    file, (position, offset) = opened.file, start
+    high_watermark = log.high_watermark
+    size = opened.size - position
+    if size > min(max_bytes, len(buffer)):
+        try:
+            first_bytes = first_bytes or read_header(file.read(HEADER_BYTES, position)).frame_bytes
+        except ProtocolError:
+            return None
+        if first_bytes > len(buffer):
+            return Chunk([], buffer[:0], offset, high_watermark, needs_bytes=first_bytes)
+        size = min(max_bytes, len(buffer))
+        # Stop at an index entry if one is near, so that large frames are not read in part.
+        boundary = index_of(log, opened).floor_by_position(position + size).position - position
+        size = max(boundary if boundary > size // 2 else size, first_bytes)
+    data = buffer[: file.read_into(buffer[:size], position)]
+
+    frames: list[Frame] = []
+    at = weight = 0
+    end_offset = min(opened.end_offset, high_watermark)
+    while at < len(data) and offset < end_offset and len(frames) < MOST_FRAMES_A_READ:
+        try:
+            frame = read_frame(data, at)
+        except ProtocolError:  # Cut off by the buffer, or damaged: the next read tells which.
+            break
+        header = frame.header
+        heavier = weight + HEADER_BYTES + max(header.uncompressed_bytes, header.body_bytes)
+        if header.base_offset != offset or (frames and heavier > max_bytes):
+            break
+        frames.append(frame)
+        at, weight, offset = at + len(frame.data), heavier, header.next_offset
+    return Chunk(frames, data[:at], offset, high_watermark, weight) if frames else None
+
+
+def _offsets_and_times(log: PartitionLog, file: File, found: Found) -> Iterator[tuple[int, int]]:
+    try:
+        frame = read_frame(memoryview(file.read(found.header.frame_bytes, found.position)))
+        records = log.volume.options.decode(frame)
+    except ProtocolError:
+        # The reader is sent to the damaged frame, and so hears of the loss.
+        return iter([(max(found.header.base_offset, log.log_start), found.header.max_timestamp)])
+    return zip(records.offsets, records.timestamps, strict=True)
+
+
+def _damaged(log: PartitionLog, opened: OpenSegment, hole: Hole) -> OffsetRefusal:
+    resume = min(hole.next_offset or opened.end_offset, opened.end_offset)
+    where = f"{opened.segment.path} at byte {hole.position}"
+    message = log.note_damage(hole.first_offset, resume, where)
+    return OffsetRefusal(ErrorCode.OFFSETS_DAMAGED, message, resume)

@@ -1,0 +1,120 @@
+"""Walks a segment's frames in bounded memory, and finds its footing again after damage."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+from zlib import crc32
+
+from tailrace_protocol.errors import ProtocolError
+from tailrace_protocol.frame import HEADER_BYTES, MAGIC, Frame, FrameHeader, read_header
+
+from .disk import File
+
+_HEADERS_WINDOW_BYTES = 32 * 1024
+_BODIES_WINDOW_BYTES = 1 << 20
+_NO_DATA = memoryview(b"")
+
+
+class Place(NamedTuple):
+    """A frame boundary: a position in the file, and the offset that begins there."""
+
+    position: int
+    offset: int
+
+
+class Found(NamedTuple):
+    """A sound frame. `data` is the whole of it if bodies are being checked, and else empty."""
+
+    position: int
+    header: FrameHeader
+    data: memoryview
+
+    @property
+    def frame(self) -> Frame:
+        return Frame(self.header, self.data)
+
+
+class Hole(NamedTuple):
+    """Bytes that are no sound frame, and the offsets that they held. Either may be none."""
+
+    position: int
+    end_position: int
+    first_offset: int
+    next_offset: int | None  # None if nothing in this file shows where the lost offsets end.
+
+
+def scan(file: File, tag: int, start: Place, end: int, *, bodies: bool) -> Iterator[Found | Hole]:
+    """Account for every byte from `start` to the position `end`."""
+    window = _Window(file, end, _BODIES_WINDOW_BYTES if bodies else _HEADERS_WINDOW_BYTES)
+    position, offset = start
+    while position < end:
+        header = window.header_at(position, tag, offset)
+        if header is None or header.base_offset != offset:
+            found_at, header = window.search(position, tag, offset)
+            yield Hole(position, found_at, offset, header.base_offset if header else None)
+            if header is None:
+                return
+            position, offset = found_at, header.base_offset
+        frame_end = position + header.frame_bytes
+        data = window.view(position, header.frame_bytes) if bodies else _NO_DATA
+        if frame_end > end or (bodies and crc32(data[HEADER_BYTES:]) != header.body_crc):
+            yield Hole(position, min(frame_end, end), offset, header.next_offset)
+        else:
+            yield Found(position, header, data)
+        position, offset = frame_end, header.next_offset
+
+
+def infer_tag(file: File, base_offset: int, end: int) -> int | None:
+    """For a segment that lost its first bytes: the tag of the frame that reaches furthest.
+
+    A frame inside someone's value ends no later than the real one around it.
+    """
+    window = _Window(file, end, _BODIES_WINDOW_BYTES)
+    position, tag = 0, None
+    while True:
+        position, header = window.search(position, None, base_offset)
+        if header is None:
+            return tag
+        if position + header.frame_bytes <= end:
+            position, tag = position + header.frame_bytes, header.segment_tag
+        else:
+            position += 1
+
+
+class _Window:
+    def __init__(self, file: File, end: int, size: int) -> None:
+        self._file = file
+        self._end = end
+        self._size = size
+        self._start = 0
+        self._data = b""
+
+    def view(self, position: int, size: int) -> memoryview:
+        """Up to `size` bytes, which stay valid when the window moves on."""
+        at = position - self._start
+        if at < 0 or at + size > len(self._data):
+            self._data = self._file.read(min(max(size, self._size), self._end - position), position)
+            self._start, at = position, 0
+        return memoryview(self._data)[at : at + size]
+
+    def header_at(self, position: int, tag: int | None, least_offset: int) -> FrameHeader | None:
+        try:
+            header = read_header(self.view(position, HEADER_BYTES))
+        except ProtocolError:
+            return None
+        is_ours = header.segment_tag == tag if tag is not None else header.segment_tag != 0
+        return header if is_ours and header.base_offset >= least_offset else None
+
+    def search(
+        self, position: int, tag: int | None, least_offset: int
+    ) -> tuple[int, FrameHeader | None]:
+        """The next header of this segment and its position, or the end and None."""
+        while len(self.view(position, HEADER_BYTES)) == HEADER_BYTES:
+            at = self._data.find(MAGIC, position - self._start)
+            if at < 0:
+                position = self._start + len(self._data) - len(MAGIC) + 1
+                continue
+            position = self._start + at
+            if header := self.header_at(position, tag, least_offset):
+                return position, header
+            position += 1
+        return self._end, None

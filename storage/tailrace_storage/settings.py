@@ -1,0 +1,164 @@
+"""A topic's settings, and the way that any setting is declared, read and shown."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+
+from .units import format_duration, format_size, parse_count, parse_duration, parse_size
+
+UNLIMITED = "unlimited"
+_LEAST_SEGMENT_BYTES = 1024
+
+
+class Kind(NamedTuple):
+    """How a setting is read from text, raising ValueError, and how it is written back."""
+
+    parse: Callable[[str], Any]
+    format: Callable[[Any], str]
+    metavar: str
+
+    def within(self, least: int, greatest: int | None = None) -> "Kind":
+        def parse(text: str) -> Any:
+            value = self.parse(text)
+            if value < least:
+                raise ValueError(f"{text!r} is below the least, {self.format(least)}")
+            if greatest is not None and value > greatest:
+                raise ValueError(f"{text!r} is above the greatest, {self.format(greatest)}")
+            return value
+
+        return self._replace(parse=parse)
+
+    def or_none(self, word: str, *synonyms: str) -> "Kind":
+        def parse(text: str) -> Any:
+            return None if text.strip().lower() in (word, *synonyms) else self.parse(text)
+
+        def write(value: Any) -> str:
+            return word if value is None else self.format(value)
+
+        return Kind(parse, write, self.metavar)
+
+
+SIZE = Kind(parse_size, format_size, "SIZE")
+DURATION = Kind(parse_duration, format_duration, "TIME")
+COUNT = Kind(parse_count, str, "N")
+
+
+def one_of(*words: str) -> Kind:
+    def parse(text: str) -> str:
+        if (word := "".join(text.lower().split())) not in words:
+            raise ValueError(f"{text[:100]!r} is not one of {', '.join(map(repr, words))}")
+        return word
+
+    return Kind(parse, str, "|".join(words))
+
+
+def setting(kind: Kind, default: Any, doc: str) -> Any:
+    return attrs.field(default=default, metadata={"kind": kind, "doc": doc})
+
+
+def suggest(name: str, names: Iterable[str]) -> str:
+    """The end of a message about an unknown setting."""
+    known = list(names)
+    if close := difflib.get_close_matches(name[:100].lower(), known, n=1):
+        return f"did you mean {close[0]}?"
+    return f"the settings are {', '.join(known)}"
+
+
+@attrs.frozen
+class TopicSettings:
+    """Sizes are in bytes and times in milliseconds. None is unlimited."""
+
+    segment_bytes: int = setting(
+        SIZE.within(_LEAST_SEGMENT_BYTES, 4 * 10**9),
+        100 * 10**6,
+        "Start a new segment rather than grow one past this size.",
+    )
+    segment_time: int = setting(
+        DURATION.within(1),
+        parse_duration("7d"),
+        "Start a new segment once the first record of the last one is this old.",
+    )
+    retention_bytes: int | None = setting(
+        SIZE.or_none(UNLIMITED, "-1"),
+        None,
+        "Delete a partition's oldest segments, as long as this much is left.",
+    )
+    retention_time: int | None = setting(
+        DURATION.or_none(UNLIMITED, "-1"),
+        None,
+        "Delete a segment once its last record was appended this long ago.",
+    )
+    cleanup: str = setting(
+        one_of("delete", "compact", "compact,delete"),
+        "delete",
+        "`delete` applies retention. `compact` keeps the last record of each key.",
+    )
+    tombstone_time: int = setting(
+        DURATION,
+        parse_duration("1d"),
+        "How long a tombstone stays after compaction has removed its key's older records.",
+    )
+    durability: str = setting(
+        one_of("sync", "interval"),
+        "sync",
+        "`sync` acknowledges after the disk has synced. `interval` acknowledges after the write, "
+        "and syncs within a second.",
+    )
+    index_bytes: int = setting(
+        SIZE.within(1), 16 * 1024, "Add an index entry after this many bytes of frames."
+    )
+    index_records: int = setting(
+        COUNT.within(1), 4096, "Add an index entry after this many records, if that comes first."
+    )
+
+    @classmethod
+    def parse(cls, overrides: Mapping[str, str]) -> "TopicSettings":
+        values = {}
+        for name, text in overrides.items():
+            kind = cls.kind_of(name)
+            try:
+                values[name] = kind.parse(text)
+            except ValueError as error:
+                raise Refusal(ErrorCode.INVALID_SETTING, f"{name}: {error}") from None
+        return cls(**values)
+
+    @classmethod
+    def kind_of(cls, name: str) -> Kind:
+        fields = attrs.fields_dict(cls)
+        if name not in fields:
+            message = f"unknown topic setting {name[:100]!r}: {suggest(name, fields)}"
+            raise Refusal(ErrorCode.INVALID_SETTING, message)
+        kind: Kind = fields[name].metadata["kind"]
+        return kind
+
+    def as_text(self) -> dict[str, str]:
+        return {
+            field.name: field.metadata["kind"].format(getattr(self, field.name))
+            for field in attrs.fields(TopicSettings)
+        }
+
+    @property
+    def compacts(self) -> bool:
+        return "compact" in self.cleanup
+
+    @property
+    def deletes(self) -> bool:
+        return "delete" in self.cleanup
+
+    # Retention removes whole segments, so one larger or older than the retention would defeat it.
+
+    @property
+    def roll_bytes(self) -> int:
+        if self.retention_bytes is None or not self.deletes:
+            return self.segment_bytes
+        return min(self.segment_bytes, max(self.retention_bytes, _LEAST_SEGMENT_BYTES))
+
+    @property
+    def roll_time(self) -> int:
+        if self.retention_time is None or not self.deletes:
+            return self.segment_time
+        return min(self.segment_time, self.retention_time)

@@ -1,0 +1,157 @@
+"""Topics on disk: a folder for each, with its metadata and a folder for each partition."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable
+
+import attrs
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+
+from .disk import Disk, remove_tree
+from .log import LogId, PartitionLog
+from .metadata import read_metadata, write_metadata
+from .recovery import create_log, open_log
+from .settings import TopicSettings
+from .volume import Volume
+
+TOPICS_NAME = "topics"
+TOPIC_FILE_NAME = "topic"
+# No topic's name holds this, so it marks folders on their way in or out, and tells apart those
+# that a file system blind to case would confuse.
+_MARK = "~"
+_NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
+
+
+@attrs.frozen
+class TopicInfo:
+    name: str
+    id: int
+    partitions: int
+    overrides: dict[str, str]
+
+    @property
+    def settings(self) -> TopicSettings:
+        return TopicSettings.parse(self.overrides)
+
+
+def check_topic_name(name: str) -> None:
+    if not _NAME.fullmatch(name) or name in (".", ".."):
+        raise Refusal(
+            ErrorCode.INVALID_NAME,
+            f"{name[:260]!r} is not a topic name: use 1 to 249 letters, digits, dots, "
+            "underscores and hyphens",
+        )
+
+
+def topic_folders(disk: Disk, data_dir: str) -> list[tuple[str, str]]:
+    """The name and path of each topic."""
+    root = f"{data_dir}/{TOPICS_NAME}"
+    return [
+        (entry.partition(_MARK)[0], f"{root}/{entry}")
+        for entry in sorted(disk.names(root))
+        if not entry.startswith(_MARK) and disk.is_folder(f"{root}/{entry}")
+    ]
+
+
+def read_topic(disk: Disk, folder: str) -> TopicInfo:
+    """Raises DamagedFile."""
+    content = read_metadata(disk, f"{folder}/{TOPIC_FILE_NAME}")
+    return TopicInfo(content["name"], content["id"], content["partitions"], content["settings"])
+
+
+def write_topic(disk: Disk, folder: str, info: TopicInfo) -> None:
+    content = {
+        "name": info.name,
+        "id": info.id,
+        "partitions": info.partitions,
+        "settings": info.overrides,
+    }
+    write_metadata(disk, f"{folder}/{TOPIC_FILE_NAME}", content)
+    disk.sync_folder(folder)
+
+
+class TopicStore:
+    """For one thread at a time. Its methods raise OSError, and can then be tried again."""
+
+    def __init__(self, volume: Volume, data_dir: str) -> None:
+        self._volume = volume
+        self._disk = volume.disk
+        self._data_dir = data_dir
+        self._root = f"{data_dir}/{TOPICS_NAME}"
+
+    def open_logs(
+        self,
+        folder: str,
+        info: TopicInfo,
+        first: int = 0,
+        on_scanned: Callable[[int], None] = lambda size_bytes: None,
+    ) -> list[PartitionLog]:
+        logs: list[PartitionLog] = []
+        settings = info.settings
+        with contextlib.ExitStack() as on_failure:
+            for partition in range(first, info.partitions):
+                log_id = LogId(info.name, info.id, partition)
+                path = f"{folder}/{partition}"
+                logs.append(open_log(self._volume, path, log_id, settings, on_scanned))
+                on_failure.callback(logs[-1].close)
+            on_failure.pop_all()
+        return logs
+
+    def create(self, info: TopicInfo) -> tuple[str, list[PartitionLog]]:
+        """Build a topic aside, then rename it into place. No open topic may have its name."""
+        disk = self._disk
+        self._volume.reserve.hold()
+        self.sweep()
+        taken = set()
+        for name, folder in topic_folders(disk, self._data_dir):
+            if name == info.name:  # A creation that failed at its last step left it, empty.
+                self.delete(folder)
+            else:
+                taken.add(folder.lower())
+        candidates = (f"{self._root}/{info.name}{_MARK}{n}" for n in itertools.count(2))
+        folder = next(
+            path
+            for path in itertools.chain([f"{self._root}/{info.name}"], candidates)
+            if path.lower() not in taken
+        )
+        staged = f"{self._root}/{_MARK}new-{info.id}"
+        try:
+            disk.make_folder(staged)
+            self._lay_out(staged, info, first=0)
+            disk.rename(staged, folder)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self.sweep()
+            raise
+        disk.sync_folder(self._root)
+        return folder, self.open_logs(folder, info)
+
+    def alter(self, folder: str, info: TopicInfo, first_new: int) -> list[PartitionLog]:
+        """Store new settings and partitions. Returns the new partitions' logs."""
+        if info.partitions > first_new:
+            self._volume.reserve.hold()
+        self._lay_out(folder, info, first_new)
+        return self.open_logs(folder, info, first_new)
+
+    def delete(self, folder: str) -> None:
+        """Its logs must be closed. `sweep` then frees the space."""
+        gone = f"{self._root}/{_MARK}gone-{self._volume.options.generator.getrandbits(63)}"
+        if self._disk.is_folder(folder):
+            self._volume.reserve.spend_on(lambda: self._disk.rename(folder, gone))
+        self._disk.sync_folder(self._root)
+
+    def sweep(self) -> None:
+        """Remove what is left of deleted and half-created topics."""
+        leftovers = [name for name in self._disk.names(self._root) if name.startswith(_MARK)]
+        if leftovers:
+            self._disk.sync_folder(self._root)  # Or a crash could bring back half a topic.
+        for name in leftovers:
+            remove_tree(self._disk, f"{self._root}/{name}")
+
+    def _lay_out(self, folder: str, info: TopicInfo, first: int) -> None:
+        for partition in range(first, info.partitions):
+            create_log(self._volume, f"{folder}/{partition}", LogId(info.name, info.id, partition))
+        self._disk.sync_folder(folder)
+        self._volume.reserve.spend_on(lambda: write_topic(self._disk, folder, info))
