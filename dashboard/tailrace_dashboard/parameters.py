@@ -1,0 +1,115 @@
+"""Reads a request's query string, refusing what is mistyped with the cause."""
+
+import re
+from collections.abc import Collection
+from datetime import UTC, datetime
+from typing import Literal
+from urllib.parse import parse_qsl
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+
+from .source import MERGED_PARTITIONS, MessageQuery
+
+_GREATEST = (1 << 63) - 1
+_NUMBER = re.compile(r"[0-9]{1,19}")
+_MAX_FIELDS = 16
+_MAX_SEARCH_BYTES = 256
+
+
+def _invalid(message: str) -> Refusal:
+    return Refusal(ErrorCode.INVALID_REQUEST, message)
+
+
+def _number(name: str, text: str, least: int = 0, most: int = _GREATEST) -> int:
+    if not _NUMBER.fullmatch(text) or not least <= int(text) <= most:
+        extent = f"{least} or more" if most == _GREATEST else f"from {least} to {most}"
+        raise _invalid(f"{name} must be a whole number, {extent}, not {text[:40]!r}")
+    return int(text)
+
+
+class Parameters:
+    """The parameters of one request."""
+
+    def __init__(self, query: str, known: Collection[str]) -> None:
+        try:
+            self._values = dict(parse_qsl(query, errors="strict", max_num_fields=_MAX_FIELDS))
+        except ValueError:
+            raise _invalid(
+                f"the query must be percent-encoded UTF-8 with at most {_MAX_FIELDS} parameters"
+            ) from None
+        for name in self._values.keys() - known:
+            raise _invalid(
+                f"unknown parameter {name[:40]!r}; this route takes {', '.join(known) or 'none'}"
+            )
+
+    def text(self, name: str) -> str:
+        if name not in self._values:
+            raise _invalid(f"the parameter {name} is required")
+        return self._values[name]
+
+    def page(self, default: int, most: int) -> range:
+        """The items that `first` and `limit` ask for."""
+        first = _number("first", self._values.get("first", "0"))
+        return range(first, first + self._limit(default, most))
+
+    def place(self) -> tuple[str, int, int]:
+        topic = self.text("topic")
+        partition, offset = (_number(name, self.text(name)) for name in ("partition", "offset"))
+        return topic, partition, offset
+
+    def message_query(self) -> MessageQuery:
+        start, time = self._start()
+        default = "backward" if start == "latest" and time is None else "forward"
+        direction = self._values.get("direction", default)
+        if direction not in ("forward", "backward"):
+            raise _invalid(f"direction must be forward or backward, not {direction[:40]!r}")
+        search = self._values.get("search", "").encode()
+        if len(search) > _MAX_SEARCH_BYTES:
+            raise _invalid(f"search is limited to {_MAX_SEARCH_BYTES} bytes")
+        return MessageQuery(
+            topic=self.text("topic"),
+            partitions=self._partitions(),
+            start=start,
+            time=time,
+            backward=direction == "backward",
+            stop=self._cursor("stop"),
+            search=search,
+            limit=self._limit(50, 200),
+        )
+
+    def _limit(self, default: int, most: int) -> int:
+        return _number("limit", self._values.get("limit", str(default)), 1, most)
+
+    def _partitions(self) -> range:
+        if "partition" not in self._values:
+            return range(MERGED_PARTITIONS)
+        low, dash, high = self._values["partition"].partition("-")
+        first = _number("partition", low)
+        if not dash:
+            return range(first, first + 1)
+        last = _number("the last partition", high, first, first + MERGED_PARTITIONS - 1)
+        return range(first, last + 1)
+
+    def _cursor(self, name: str) -> list[int] | None:
+        if name not in self._values:
+            return None
+        return [_number(f"each part of {name}", part) for part in self._values[name].split(".")]
+
+    def _start(self) -> tuple[list[int] | int | Literal["earliest", "latest"], int | None]:
+        if cursor := self._cursor("cursor"):
+            return cursor, None
+        text = self._values.get("from", "latest")
+        if text == "earliest":
+            return "earliest", None
+        if text == "latest":
+            return "latest", None
+        if text.isdigit():
+            return _number("from", text), None
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            raise _invalid(
+                "from must be earliest, latest, an offset or a time such as "
+                f"2030-01-31T09:00:00Z, not {text[:40]!r}"
+            ) from None
+        return "latest", round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)

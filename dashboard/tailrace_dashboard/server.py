@@ -1,0 +1,255 @@
+"""Answers the dashboard's requests, within bounds that no browser can push."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import cache, partial
+from http import HTTPStatus
+from typing import TypeAlias
+
+import attrs
+import h11
+import trio
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+
+from . import prometheus
+from .admission import check_host, credentials, host_name
+from .connection import Connection, Headers, HttpError
+from .pacing import Pacer
+from .parameters import Parameters
+from .routes import API, ROUTES, DocumentRoute, FileRoute, HealthRoute
+from .source import Source, Viewer
+
+_log = logging.getLogger("tailrace.dashboard")
+_SignIn: TypeAlias = Callable[[], Awaitable[Viewer]]
+
+_JSON = "application/json"
+_FILE_TYPES = {
+    "html": "text/html; charset=utf-8",
+    "css": "text/css; charset=utf-8",
+    "js": "text/javascript; charset=utf-8",
+    "svg": "image/svg+xml",
+}
+_STATUS_BY_CODE = {
+    ErrorCode.INVALID_REQUEST: HTTPStatus.BAD_REQUEST,
+    ErrorCode.INVALID_NAME: HTTPStatus.BAD_REQUEST,
+    ErrorCode.AUTHENTICATION_FAILED: HTTPStatus.UNAUTHORIZED,
+    ErrorCode.NOT_AUTHORIZED: HTTPStatus.FORBIDDEN,
+    ErrorCode.UNKNOWN_TOPIC: HTTPStatus.NOT_FOUND,
+    ErrorCode.UNKNOWN_PARTITION: HTTPStatus.NOT_FOUND,
+    ErrorCode.UNKNOWN_GROUP: HTTPStatus.NOT_FOUND,
+    ErrorCode.OFFSET_REMOVED: HTTPStatus.NOT_FOUND,
+    ErrorCode.OFFSET_AHEAD: HTTPStatus.NOT_FOUND,
+    ErrorCode.BUSY: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+_CHALLENGE = ("WWW-Authenticate", 'Basic realm="Tailrace", charset="UTF-8"')
+_CLOSE = ("Connection", "close")
+
+
+@attrs.frozen
+class Limits:
+    """What browsers may cost. Times are in seconds."""
+
+    connections: int = 128
+    # Documents being built at once. Others wait their turn, within `timeout`.
+    readers: int = 4
+    # Replies that peers have yet to take, in all.
+    unsent_bytes: int = 32 << 20
+    # For a request to arrive, for its answer to be made, and for each write.
+    timeout: float = 15
+    event_interval: float = 1
+    # Of one core, for all event streams together. Past it, events come less often.
+    event_share: float = 0.02
+    # A stream that is waiting its turn sends a comment this often, to show that it is alive.
+    keep_alive: float = 3
+
+
+def _json(document: object) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _error(code: str, message: str) -> dict[str, object]:
+    return {"error": {"code": code, "message": message}}
+
+
+def _event(name: str, document: object) -> bytes:
+    return b"event: %s\ndata: %s\n\n" % (name.encode(), _json(document))
+
+
+@cache
+def _file(path: str) -> tuple[str, bytes]:
+    route = ROUTES[path]
+    assert isinstance(route, FileRoute)
+    return _FILE_TYPES[route.file.name.rpartition(".")[2]], route.file.read_bytes()
+
+
+class Dashboard:
+    """Serves the page and the API. `hosts` are the names it answers to, besides localhost."""
+
+    def __init__(
+        self, source: Source, hosts: Iterable[str] = (), limits: Limits | None = None
+    ) -> None:
+        self._source = source
+        self._hosts = frozenset(map(host_name, hosts))
+        self._limits = limits = limits or Limits()
+        self._readers = trio.CapacityLimiter(limits.readers)
+        self._pacer = Pacer(limits.event_share)
+        self._unsent_bytes = 0
+        self.connections = 0
+
+    async def serve_connection(self, stream: trio.abc.Stream, address: str) -> None:
+        """Serve `stream` to its end and close it. Nothing but cancellation is raised."""
+        self.connections += 1
+        try:
+            await self._converse(Connection(stream, self._limits.timeout), address)
+        except* (trio.BrokenResourceError, trio.TooSlowError):
+            _log.debug("dashboard connection from %s broke or stalled", address)
+        except* Exception:
+            _log.exception("dashboard connection from %s failed", address)
+        finally:
+            self.connections -= 1
+            await trio.aclose_forcefully(stream)
+
+    async def _converse(self, connection: Connection, address: str) -> None:
+        limit = self._limits.connections
+        try:
+            if self.connections > limit:
+                raise HttpError(
+                    HTTPStatus.SERVICE_UNAVAILABLE,
+                    f"the dashboard is at its limit of {limit} connections; try again later",
+                )
+            while request := await connection.receive():
+                await self._answer_or_refuse(connection, request, address)
+        except HttpError as error:
+            body = _json(_error(error.status.name, str(error)))
+            await connection.respond(error.status, _JSON, body, [*error.headers, _CLOSE])
+            # Those over the limit may not linger without a limit of their own.
+            if self.connections <= 2 * limit:
+                await connection.linger()
+
+    async def _answer_or_refuse(
+        self, connection: Connection, request: h11.Request, address: str
+    ) -> None:
+        try:
+            await self._answer(connection, request, address)
+        except Refusal as refusal:
+            status = _STATUS_BY_CODE.get(refusal.code, HTTPStatus.INTERNAL_SERVER_ERROR)
+            headers: Headers = [_CHALLENGE] if status is HTTPStatus.UNAUTHORIZED else []
+            body = _json(_error(refusal.code.name, refusal.message))
+            await connection.respond(status, _JSON, body, headers)
+        except (HttpError, trio.BrokenResourceError, trio.TooSlowError):
+            raise
+        except Exception:
+            if connection.is_responding:
+                raise
+            _log.exception("dashboard request from %s failed", address)
+            raise HttpError(
+                HTTPStatus.INTERNAL_SERVER_ERROR, "a fault in the broker; its log has the details"
+            ) from None
+
+    async def _answer(self, connection: Connection, request: h11.Request, address: str) -> None:
+        check_host(request, self._hosts)
+        path, _, query = request.target.decode("latin-1").partition("?")
+        route = ROUTES.get(path)
+        if route is None:
+            raise HttpError(
+                HTTPStatus.NOT_FOUND,
+                f"nothing is at {path[:100]!r}; the page is at / and the API is under {API}/",
+            )
+        if isinstance(route, HealthRoute):
+            health = self._source.health()
+            status = HTTPStatus.SERVICE_UNAVAILABLE if health == "failing" else HTTPStatus.OK
+            await connection.respond(status, _JSON, _json({"health": health}))
+            return
+
+        user, password = credentials(request)
+        sign_in = partial(self._source.sign_in, user, password, address)
+        with self._deadline():
+            viewer = await sign_in()
+        if isinstance(route, FileRoute):
+            content_type, body = _file(path)
+        elif isinstance(route, DocumentRoute):
+            parameters = Parameters(query, route.parameters)
+            if route.live:
+                await self._stream(connection, sign_in, route, parameters)
+                return
+            with self._deadline():
+                async with self._readers:
+                    content_type, body = _JSON, _json(await route.read(viewer, parameters))
+        else:
+            with self._deadline():
+                async with self._readers:
+                    body = await prometheus.render(await viewer.metrics())
+            content_type = prometheus.CONTENT_TYPE
+        with self._holding(body):
+            await connection.respond(HTTPStatus.OK, content_type, body)
+
+    async def _stream(
+        self, connection: Connection, sign_in: _SignIn, route: DocumentRoute, parameters: Parameters
+    ) -> None:
+        async def read_events() -> bytes:
+            # Signing in each time ends the stream of a user who has been removed.
+            with self._deadline():
+                viewer = await sign_in()
+                document = await route.read(viewer, parameters)
+                return _event("status", await viewer.status()) + _event("document", document)
+
+        # The first is not paced, so that a view opens at once and a refusal has its status code.
+        async with self._readers:
+            events = await read_events()
+        with self._holding(events):
+            # The second header keeps nginx from holding events back.
+            headers = [_CLOSE, ("X-Accel-Buffering", "no")]
+            await connection.begin(HTTPStatus.OK, "text/event-stream", headers)
+            await connection.write(events)
+        if not connection.wants_body:
+            return
+
+        writing = trio.Lock()
+
+        async def send_events() -> None:
+            try:
+                while True:
+                    await trio.sleep(self._limits.event_interval)
+                    events = await self._pacer.run(read_events)
+                    with self._holding(events):
+                        async with writing:
+                            await connection.write(events)
+            except Refusal as refusal:
+                async with writing:
+                    last = _error(refusal.code.name, refusal.message)
+                    await connection.write(_event("refusal", last))
+                    await connection.end()
+                    nursery.cancel_scope.cancel()
+
+        async def keep_alive() -> None:
+            while True:
+                await trio.sleep(self._limits.keep_alive)
+                async with writing:
+                    await connection.write(b":\n\n")
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(send_events)
+            nursery.start_soon(keep_alive)
+            await connection.wait_for_close()
+            nursery.cancel_scope.cancel()
+
+    @contextlib.contextmanager
+    def _deadline(self) -> Iterator[None]:
+        with trio.move_on_after(self._limits.timeout):
+            yield
+            return
+        raise Refusal(ErrorCode.BUSY, "the broker took too long to answer; try again")
+
+    @contextlib.contextmanager
+    def _holding(self, body: bytes) -> Iterator[None]:
+        """Count `body` against the budget while it is being sent. One alone may be of any size."""
+        if self._unsent_bytes and self._unsent_bytes + len(body) > self._limits.unsent_bytes:
+            raise Refusal(ErrorCode.BUSY, "too many replies are waiting to be read; try again")
+        self._unsent_bytes += len(body)
+        try:
+            yield
+        finally:
+            self._unsent_bytes -= len(body)

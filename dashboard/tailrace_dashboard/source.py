@@ -1,0 +1,70 @@
+"""What the dashboard needs from a broker. It reads through these two protocols and nothing else."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import attrs
+
+from . import documents
+from .prometheus import Family
+
+# The most partitions that one page of messages merges. A cursor holds an offset for each.
+MERGED_PARTITIONS = 64
+
+
+@attrs.frozen
+class MessageQuery:
+    """Asks for one page of records. A cursor is an offset for each partition, in order."""
+
+    topic: str
+    # Those that the topic lacks are left out, unless it lacks the first.
+    partitions: range
+    # A cursor, one offset for every partition, or an end of the log. `time` comes before it.
+    start: Sequence[int] | int | Literal["earliest", "latest"]
+    time: int | None
+    backward: bool
+    # A cursor at which to stop, in place of the end of the log.
+    stop: Sequence[int] | None
+    search: bytes
+    limit: int
+
+
+class Viewer(Protocol):
+    """The broker as one user may see it. Expected failures are raised as `Refusal`."""
+
+    async def status(self) -> documents.Status: ...
+
+    async def overview(self) -> documents.Overview: ...
+
+    async def history(self) -> documents.History: ...
+
+    async def topics(self) -> documents.TopicList: ...
+
+    async def topic(self, name: str, partitions: range) -> documents.Topic: ...
+
+    async def segment(
+        self, topic: str, partition: int, offset: int, entries: range
+    ) -> documents.SegmentDetail:
+        """The segment that holds `offset`, with a part of its index."""
+
+    async def lookup(self, topic: str, partition: int, offset: int) -> documents.Lookup: ...
+
+    async def messages(self, query: MessageQuery) -> documents.MessagePage: ...
+
+    async def message(self, topic: str, partition: int, offset: int) -> documents.Message: ...
+
+    async def groups(self) -> documents.GroupList: ...
+
+    async def group(self, name: str) -> documents.Group: ...
+
+    async def metrics(self) -> Sequence[Family]: ...
+
+
+class Source(Protocol):
+    """A broker."""
+
+    def health(self) -> documents.Health:
+        """Cheap, and names nothing: anyone may ask."""
+
+    async def sign_in(self, user: str | None, password: str | None, address: str) -> Viewer:
+        """Called for every request and event, so a repeat must be cheap. Raises `Refusal`."""

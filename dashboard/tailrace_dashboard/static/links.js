@@ -1,0 +1,24 @@
+// The URL of every view. They live in the fragment, so the page works under any proxy's prefix.
+
+import { query } from "./api.js";
+
+export function link(parts, parameters = {}) {
+  return `#/${parts.map(encodeURIComponent).join("/")}${query(parameters)}`;
+}
+
+export const topicLink = (name, ...rest) => link(["topics", name, ...rest]);
+export const groupLink = (name) => link(["groups", name]);
+export const messagesLink = (name, parameters) => link(["topics", name, "messages"], parameters);
+export const partitionLink = (name, partition, parameters) =>
+  link(["topics", name, "partitions", partition], parameters);
+
+/** The present URL's path parts and parameters. A path that cannot be decoded is kept as typed. */
+export function place() {
+  const [, path, search] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash);
+  const parameters = Object.fromEntries(new URLSearchParams(search));
+  try {
+    return { parts: path.split("/").filter(Boolean).map(decodeURIComponent), parameters };
+  } catch {
+    return { parts: [path], parameters };
+  }
+}

@@ -1,0 +1,91 @@
+// A partition drawn as a strip of its segments, with each group's place pinned above it.
+
+import { h } from "../dom.js";
+import { bytes, count, counted, roundUp, span } from "../format.js";
+import { groupLink, partitionLink } from "../links.js";
+
+const GROUP_COLOURS = 6;
+
+/** How many offsets the full width stands for. It moves in steps, so that strips are seen to grow. */
+export function scaleOf(partitions) {
+  const longest = Math.max(...partitions.map((each) => each.log_end - each.log_start));
+  return roundUp(Math.max(10, longest * 1.02));
+}
+
+/** The names of the groups on `partitions`. A name's place in the list picks its colour. */
+export function groupsOn(partitions) {
+  return [...new Set(partitions.flatMap((each) => each.groups.map(({ group }) => group)))].sort();
+}
+
+export const colourOf = (groups, name) => `group-${groups.indexOf(name) % GROUP_COLOURS}`;
+
+export function describeSegment({ base_offset, next_offset, size_bytes, count: merged, active }) {
+  const what = merged > 1 ? counted(merged, "segment") : active ? "Active segment" : "Segment";
+  return `${what}: offsets ${span(base_offset, next_offset)}, ${bytes(size_bytes)}`;
+}
+
+/** `opened` is an offset whose segment is open, and `sought` one that is being looked up. */
+export function strip(topic, partition, { scale, groups, opened, sought }) {
+  const { log_start, high_watermark, log_end } = partition;
+  const share = (offset) => (Math.min(log_end, Math.max(log_start, offset)) - log_start) / scale;
+  const at = (offset) => ({ left: `${share(offset) * 100}%` });
+  const between = (from, to) => ({ ...at(from), width: `${(share(to) - share(from)) * 100}%` });
+
+  const segments = partition.segments.map((segment) => {
+    const { base_offset, next_offset, active } = segment;
+    const isOpen = opened >= base_offset && (opened < next_offset || active);
+    return h("a.segment", {
+      key: base_offset,
+      class: [active && "active", segment.count > 1 && "merged", isOpen && "open"]
+        .filter(Boolean)
+        .join(" "),
+      href: partitionLink(topic, partition.partition, { segment: base_offset }),
+      // The partition's table of segments has the same links, without hundreds of tab stops.
+      tabindex: -1,
+      title: describeSegment(segment),
+      style: between(base_offset, next_offset),
+    });
+  });
+  const pins = partition.groups.map(({ group, committed, lag }) =>
+    h("a.pin", {
+      key: `group ${group}`,
+      class: colourOf(groups, group),
+      href: groupLink(group),
+      tabindex: -1,
+      title: `${group}: committed ${count(committed)}, lag ${count(lag)}`,
+      style: at(committed),
+    }),
+  );
+  const edge = (kind, label, offset) =>
+    h("span.mark", { key: kind, class: kind, title: `${label} ${count(offset)}`, style: at(offset) });
+
+  return h(
+    "div.strip",
+    {
+      role: "img",
+      "aria-label": `Partition ${partition.partition}: offsets ${span(log_start, log_end)}`,
+    },
+    segments,
+    log_end > high_watermark &&
+      h("span.unsynced", { key: "unsynced", style: between(high_watermark, log_end) }),
+    edge("start", "Log start", log_start),
+    edge("end", "Log end", log_end),
+    edge("watermark", "High watermark", high_watermark),
+    sought >= log_start && sought < log_end && edge("sought", "Offset", sought),
+    pins,
+  );
+}
+
+export function stripLegend(groups) {
+  const key = (kind, label) => h("span", h("i.key", { class: kind }), label);
+  return h(
+    "div.legend",
+    key("sealed", "Sealed segment"),
+    key("active", "Active segment"),
+    key("unsynced", "Not yet synced"),
+    key("watermark", "High watermark"),
+    groups.slice(0, 12).map((name) =>
+      h("a", { key: name, href: groupLink(name) }, h("i.pin", { class: colourOf(groups, name) }), name),
+    ),
+  );
+}

@@ -1,0 +1,66 @@
+// The list of topics.
+
+import { h } from "../dom.js";
+import { byteRate, bytes, count, counted, recordRate } from "../format.js";
+import { topicLink } from "../links.js";
+import { badge, empty, heading, healthBadge, muted } from "../parts/blocks.js";
+import { listing } from "../parts/table.js";
+
+export function topicBadges({ cleanup, durability, health }) {
+  return [
+    cleanup === "compact" && badge("compacted"),
+    durability === "interval" && badge("interval sync"),
+    healthBadge(health),
+  ];
+}
+
+const figure = (title, by, format, minor) => ({
+  title,
+  by,
+  minor,
+  numeric: true,
+  cell: (topic) => format(by(topic)),
+});
+
+const COLUMNS = [
+  {
+    title: "Topic",
+    class: "name",
+    by: (topic) => topic.name,
+    cell: (topic) => [h("a", { href: topicLink(topic.name) }, topic.name), topicBadges(topic)],
+  },
+  figure("Partitions", (topic) => topic.partitions, count, true),
+  figure("Offsets kept", (topic) => topic.offsets, count, true),
+  figure("Size", (topic) => topic.size_bytes, bytes),
+  figure("Records in", (topic) => topic.rates?.records_in, recordRate),
+  figure("Bytes in", (topic) => topic.rates?.bytes_in, byteRate, true),
+  figure("Records out", (topic) => topic.rates?.records_out, recordRate, true),
+];
+
+export function topicsView(page) {
+  const list = listing(page, {
+    columns: COLUMNS,
+    key: (topic) => topic.name,
+    sort: "Topic",
+    noun: "topics",
+  });
+  const none = empty(
+    "topic",
+    "No topics yet",
+    "Producing a record creates its topic, which then appears here.",
+    "echo hello | tailrace produce greetings",
+  );
+  const render = ({ topics }) => [
+    heading("Topics", { lead: "A topic is a set of partitions, each an append-only log." }),
+    h(
+      "section.card",
+      topics.length === 0
+        ? none
+        : [
+            h("div.card-head", list.filterBox(), muted(counted(topics.length, "topic"))),
+            list.render(topics),
+          ],
+    ),
+  ];
+  return { title: "Topics", stream: "topics", render };
+}
