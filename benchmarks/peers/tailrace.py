@@ -1,0 +1,32 @@
+"""Tailrace itself, run as a user runs it."""
+
+import json
+import sys
+from pathlib import Path
+
+from .server import HOST, Server
+
+
+class TailraceServer(Server):
+    """`tailrace serve` with its defaults, dashboard included, and any further `flags`."""
+
+    def __init__(self, folder: Path, *flags: str) -> None:
+        super().__init__(folder)
+        self._ready = folder / "ready.json"
+        self._flags = flags
+
+    def prepare(self) -> list[str]:
+        self._ready.unlink(missing_ok=True)
+        return [
+            *(sys.executable, "-m", "tailrace_broker", "serve"),
+            *("--data-dir", str(self.data), "--ready-file", str(self._ready)),
+            *("--listen", self.address, "--dashboard", f"{HOST}:0"),
+            *self._flags,
+        ]
+
+    def is_ready(self) -> bool:
+        return self._ready.exists()
+
+    def listener(self, name: str) -> str:
+        """The address of the `dashboard` or the `kafka` listener."""
+        return str(json.loads(self._ready.read_text())[name])
