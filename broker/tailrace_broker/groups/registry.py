@@ -48,7 +48,7 @@ class Registry:
         self._stored = stored
         self._now_ms = now_ms
         self._live: dict[str, LiveGroup] = {}
-        self._rebalances: dict[str, deque[Rebalance]] = {}
+        self._rebalances: dict[str, deque[tuple[Rebalance, str | None]]] = {}
 
     def find(self, name: str) -> LiveGroup | None:
         return self._live.get(name)
@@ -71,17 +71,21 @@ class Registry:
         if not self.exists(name):
             self._rebalances.pop(name, None)
 
-    def record_rebalance(self, name: str, reason: str) -> None:
+    def record_rebalance(self, name: str, reason: str, *, topic: str | None = None) -> None:
+        """Give `topic` if the reason names one, so that it is hidden wherever the topic is."""
         if name not in self._rebalances:
             if len(self._rebalances) >= 2 * self._limits.max_groups:
                 # Deleting a topic ends the groups that had commits on it alone.
                 for gone in self._rebalances.keys() - self.names():
                     del self._rebalances[gone]
             self._rebalances[name] = deque(maxlen=KEPT_REBALANCES)
-        self._rebalances[name].append(Rebalance(self._now_ms(), reason))
+        self._rebalances[name].append((Rebalance(self._now_ms(), reason), topic))
 
-    def rebalances(self, name: str) -> tuple[Rebalance, ...]:
-        return tuple(self._rebalances.get(name, ()))
+    def rebalances(self, name: str, sees: Callable[[str], bool]) -> tuple[Rebalance, ...]:
+        return tuple(
+            entry if topic is None or sees(topic) else Rebalance(entry.time, "a topic changed")
+            for entry, topic in self._rebalances.get(name, ())
+        )
 
     def check_name(self, name: str, what: str = "group") -> None:
         limit = self._limits.max_name_bytes
@@ -124,6 +128,14 @@ class Registry:
                 ErrorCode.LIMIT_REACHED,
                 f"group {name!r} has its limit of {limit} members; "
                 "stop one, or raise max_group_members",
+            )
+
+    def check_exists(self, name: str) -> None:
+        if not self.exists(name):
+            self.check_name(name)
+            raise Refusal(
+                ErrorCode.UNKNOWN_GROUP,
+                f"there is no group {name!r}; `tailrace group list` shows those that exist",
             )
 
     def check_empty(self, name: str) -> None:
