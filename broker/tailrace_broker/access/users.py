@@ -8,6 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tailrace_storage.disk import TEMPORARY_SUFFIX, RealDisk, RealFile, write_all
+from tailrace_storage.folder import make_folders
+
 from .grants import Grant, Grants, Kind, Right
 from .passwords import PasswordHash
 
@@ -85,7 +88,7 @@ def edit_users(path: Path) -> Iterator[dict[str, User]]:
     Editors take turns, so none undoes another's change. A reader sees the old file or the new.
     """
     try:
-        _make_folder(path.parent)
+        make_folders(RealDisk(), str(path.parent))
         with _open_private(path.with_name(path.name + ".lock"), path) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             users = read_users(path)
@@ -107,17 +110,17 @@ def _serialize(users: Mapping[str, User]) -> bytes:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(path.name + ".new")
+    draft = path.with_name(path.name + TEMPORARY_SUFFIX)
     draft.unlink(missing_ok=True)
     try:
         with _open_private(draft, path) as descriptor:
-            with open(descriptor, "wb", closefd=False) as file:
-                file.write(content)
-            _sync(descriptor)
+            file = RealFile(descriptor)
+            write_all(file, [content], 0)
+            file.sync()
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    RealDisk().sync_folder(str(path.parent))
 
 
 @contextlib.contextmanager
@@ -131,26 +134,3 @@ def _open_private(path: Path, users_path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def _make_folder(folder: Path) -> None:
-    if not folder.exists():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        _sync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _sync(descriptor: int) -> None:
-    # On macOS a plain fsync leaves the data in the drive's cache.
-    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
-        fcntl.fcntl(descriptor, full_sync)
-    else:
-        os.fsync(descriptor)
