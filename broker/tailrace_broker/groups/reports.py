@@ -9,7 +9,8 @@ from .registry import Registry
 
 if TYPE_CHECKING:
     from ..core.commits import Commits
-    from ..core.topics import Partition, Topics
+    from ..core.partition import Partition
+    from ..core.topics import Topics
 
 
 class Reporter:

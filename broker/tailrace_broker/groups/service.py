@@ -59,12 +59,13 @@ class Groups:
     async def heartbeat(
         self, principal: Principal, link: Link, request: messages.Heartbeat
     ) -> messages.Assignment:
-        self._require_reader(principal, request)
+        self._require(principal, Right.READ, request.group)
+        for topic in request.topics:
+            principal.require(Right.READ, Kind.TOPIC, topic)
         self._check_size(request)
         waiter = _Waiter()
         self._deliver(self._coordinator.heartbeat(request, link, waiter, trio.current_time()))
         await waiter.answered.wait()
-        self._require_reader(principal, request)
         return waiter.assignment
 
     async def commit(self, principal: Principal, request: messages.Commit) -> messages.Committed:
@@ -173,11 +174,6 @@ class Groups:
         principal.require(right, Kind.GROUP, group)
         if not self.registry.exists(group):
             self.registry.check_name(group)
-
-    def _require_reader(self, principal: Principal, request: messages.Heartbeat) -> None:
-        self._require(principal, Right.READ, request.group)
-        for topic in request.topics:
-            principal.require(Right.READ, Kind.TOPIC, topic)
 
     def _check_size(self, request: messages.Heartbeat) -> None:
         """Bound what a member makes the broker keep. What exists never counts against it."""
