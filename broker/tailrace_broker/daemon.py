@@ -1,0 +1,150 @@
+"""The broker as a whole: its listeners and its supervised tasks around one core."""
+
+import contextlib
+import errno
+import functools
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import trio
+
+from tailrace_protocol.errors import Refusal
+from tailrace_storage.folder import Progress
+from tailrace_storage.metadata import FolderError
+
+from .access import Access, UsersError
+from .core import Core, open_core
+from .core.commits import COMMITTER
+from .core.upkeep import COMPACTOR, ROLLER, SYNCER
+from .kafka import check_extra
+from .native.connection import serve_connection
+from .network.acceptor import Acceptor, ConnectionLimit, PeerHandler, StreamHandler, bind
+from .settings import Address, Settings
+
+if TYPE_CHECKING:
+    import ssl
+
+logger = logging.getLogger("tailrace.broker")
+
+MOST_DASHBOARD_CONNECTIONS = 256
+_FLAGS = {"native": "--listen", "dashboard": "--dashboard", "kafka": "--kafka"}
+
+Tasks: TypeAlias = dict[str, Callable[[], Awaitable[object]]]
+Sockets: TypeAlias = dict[str, list[socket.socket]]
+
+
+class StartupError(Exception):
+    """The broker cannot start. The message is one line, with the cause and the remedy."""
+
+
+class Daemon(NamedTuple):
+    core: Core
+    addresses: dict[str, str]  # HOST:PORT by listener.
+
+
+def supervised_tasks(core: Core, sockets: Sockets, tls: "ssl.SSLContext | None" = None) -> Tasks:
+    """Everything that runs in the broker's nursery."""
+    tasks: Tasks = {
+        "log appender": core.appender.run,
+        SYNCER: core.upkeep.run_syncer,
+        ROLLER: core.upkeep.run_roller,
+        COMPACTOR: core.upkeep.run_compactor,
+        COMMITTER: core.commits.run,
+        "group timers": core.groups.run_timers,
+        "users watcher": core.access.run,
+    }
+    clients = ConnectionLimit(core.settings.max_connections, "max_connections")
+
+    def accept(name: str, handler: PeerHandler | StreamHandler, limit: ConnectionLimit) -> None:
+        acceptor = Acceptor(core, name, sockets[name], handler, limit, tls)
+        tasks[f"socket acceptor ({name})"] = acceptor.run
+
+    if "native" in sockets:
+        accept("native", PeerHandler(functools.partial(serve_connection, core)), clients)
+    if "kafka" in sockets:
+        from .kafka.listener import KafkaListener
+
+        kafka = KafkaListener(core)
+        tasks["Kafka group timers"] = kafka.run_timers
+        accept("kafka", PeerHandler(kafka.serve_connection), clients)
+    if "dashboard" in sockets:
+        from .observatory import Observatory
+
+        observatory = Observatory(core)
+        tasks["dashboard"] = observatory.run
+        browsers = ConnectionLimit(MOST_DASHBOARD_CONNECTIONS, "its limit of dashboard connections")
+        accept("dashboard", StreamHandler(observatory.serve_connection), browsers)
+    return tasks
+
+
+@contextlib.asynccontextmanager
+async def open_daemon(
+    settings: Settings, on_progress: Progress | None = None
+) -> AsyncIterator[Daemon]:
+    """Serve until the block ends, then stop cleanly. Raises StartupError."""
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            if settings.kafka:
+                check_extra()
+            access, tls = Access(settings), _load_tls(settings)
+            core = await stack.enter_async_context(
+                open_core(settings, access, on_progress=on_progress)
+            )
+        except (Refusal, UsersError, FolderError) as error:
+            raise StartupError(str(error)) from None
+        except OSError as error:
+            raise StartupError(
+                f"cannot use {error.filename or settings.data_dir}: {error.strerror}; "
+                "mend that, or choose another --data-dir"
+            ) from None
+        sockets: Sockets = {}
+        for name, address in settings.listeners.items():
+            sockets[name] = [stack.enter_context(sock) for sock in _bind(name, address)]
+            core.addresses[name] = str(Address(address.host, sockets[name][0].getsockname()[1]))
+        tasks = supervised_tasks(core, sockets, tls)
+        async with trio.open_nursery() as nursery:
+            for name, task in tasks.items():
+                nursery.start_soon(core.tasks.run, name, task, name=name)
+            yield Daemon(core, core.addresses)
+            nursery.cancel_scope.cancel()
+
+
+def _bind(name: str, address: Address) -> list[socket.socket]:
+    try:
+        return bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = str(error)
+        if isinstance(error, socket.gaierror):
+            cause = "the host name is not known"
+        elif isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            cause = "the port is in use"
+        elif isinstance(error, OSError) and error.errno:
+            cause = os.strerror(error.errno).lower()
+        raise StartupError(
+            f"cannot listen on {address}: {cause}; choose another address with {_FLAGS[name]}"
+        ) from None
+
+
+def _load_tls(settings: Settings) -> "ssl.SSLContext | None":
+    if not settings.tls_cert:
+        return None
+    import ssl
+
+    def refuse_password() -> str:
+        raise StartupError("the TLS key is encrypted; give --tls-key one without a passphrase")
+
+    for path in filter(None, (settings.tls_cert, settings.tls_key)):
+        if not os.access(path, os.R_OK):
+            raise StartupError(f"cannot read {path}; check --tls-cert and --tls-key")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, refuse_password)
+    except OSError as error:
+        raise StartupError(
+            f"cannot load {settings.tls_cert} for TLS: {error}; --tls-cert and --tls-key take a "
+            "PEM certificate chain and its private key"
+        ) from None
+    return context

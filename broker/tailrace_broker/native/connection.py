@@ -1,0 +1,136 @@
+"""Reads a native connection's requests in order, and hands each to what answers it."""
+
+import logging
+
+import trio
+
+from tailrace_protocol import messages
+from tailrace_protocol.envelope import CONNECTION_ID, LENGTH, decode_message, encode_message
+from tailrace_protocol.errors import ErrorCode, Refusal
+from tailrace_protocol.messages import Failure
+
+from .. import __version__
+from ..core import Core
+from ..network.peer import Peer
+from .fetch import FetchSet
+from .produce import produce
+from .requests import HANDLERS
+from .session import NODE_ID, Session
+
+logger = logging.getLogger("tailrace.broker")
+
+_PRODUCE_TYPE = next(
+    type_id.to_bytes(2, "little")
+    for type_id, cls in messages.MESSAGE_TYPES.items()
+    if cls is messages.Produce
+)
+
+
+async def serve_connection(core: Core, peer: Peer) -> None:
+    try:
+        if peer.refusal:
+            raise peer.refusal
+        if session := await _shake_hands(core, peer):
+            fetch_set = FetchSet(session)
+            try:
+                await _serve_requests(session, fetch_set)
+            finally:
+                fetch_set.clear()
+                core.groups.disconnected(session.link)
+    except Refusal as refusal:
+        if refusal is not peer.refusal:
+            logger.info("closing the connection from %s: %s", peer.address, refusal)
+        peer.send(encode_message(CONNECTION_ID, Failure.of(refusal)))
+
+
+def _carries_records(request: memoryview) -> bool:
+    return request[:2] == _PRODUCE_TYPE
+
+
+async def _shake_hands(core: Core, peer: Peer) -> Session | None:
+    not_ours = "this is Tailrace's native listener, and the first message must be Hello"
+    try:
+        lease = await peer.receive(LENGTH, _carries_records)
+    except Refusal as refusal:
+        if refusal.code == ErrorCode.TOO_LARGE:  # As the first bytes of other protocols read.
+            raise Refusal(refusal.code, f"{refusal}; {not_ours}") from None
+        raise
+    if lease is None:
+        return None
+    with lease:
+        correlation_id, _, hello = decode_message(lease.view)
+    if not isinstance(hello, messages.Hello) or hello.protocol != messages.PROTOCOL_NAME:
+        raise Refusal(ErrorCode.MALFORMED, not_ours)
+    try:
+        if not hello.min_version <= messages.PROTOCOL_VERSION <= hello.max_version:
+            raise Refusal(
+                ErrorCode.UNSUPPORTED,
+                f"the broker speaks protocol version {messages.PROTOCOL_VERSION}, and the client "
+                f"{hello.min_version} to {hello.max_version}; upgrade the older of the two",
+            )
+        if hello.client_name:
+            core.groups.registry.check_name(hello.client_name, "client")
+        principal = await core.access.authenticate(hello.user, hello.password, str(peer.address))
+    except Refusal as refusal:
+        peer.send(encode_message(correlation_id, Failure.of(refusal)))
+        return None
+    settings = core.settings
+    welcome = messages.Welcome(
+        messages.PROTOCOL_VERSION,
+        NODE_ID,
+        settings.max_request_bytes,
+        settings.max_batch_bytes,
+        settings.max_uncompressed_bytes,
+        settings.max_in_flight,
+        features=(),
+        cluster_id=core.cluster_id,
+        software=f"Tailrace {__version__}",
+    )
+    peer.established()
+    peer.send(encode_message(correlation_id, welcome))
+    return Session(core, peer, principal, hello.client_name)
+
+
+async def _serve_requests(session: Session, fetch_set: FetchSet) -> None:
+    peer = session.peer
+    while lease := await peer.receive(LENGTH, _carries_records):
+        try:
+            correlation_id, type_id, request = decode_message(lease.view)
+            # A login that has lapsed ends the connection, so that the client logs in again.
+            if not session.principal.is_current:
+                message = "the user has been changed or removed; log in again"
+                raise Refusal(ErrorCode.AUTHENTICATION_FAILED, message)
+        except Refusal:
+            lease.release()
+            raise
+        session.in_flight += 1
+        if isinstance(request, messages.Produce):
+            await produce(session, correlation_id, request, lease)
+        else:
+            lease.release()  # No other request holds a view of its bytes.
+            if isinstance(request, messages.Fetch):
+                fetch_set.submit(correlation_id, request)
+            elif request is not None and type(request) in HANDLERS:
+                await peer.tasks.start(_answer, session, correlation_id, request)
+            else:
+                message = f"the broker does not take a message of type {type_id} here"
+                session.reply(correlation_id, Failure.of(Refusal(ErrorCode.UNSUPPORTED, message)))
+        await session.wait_for_room()
+
+
+async def _answer(
+    session: Session,
+    correlation_id: int,
+    request: messages.Message,
+    task_status: trio.TaskStatus[None],
+) -> None:
+    """Requests begin in the order sent: the next is read only when this one first waits."""
+    task_status.started()
+    try:
+        reply = await HANDLERS[type(request)](session, request) or messages.Done()
+    except Refusal as refusal:
+        reply = Failure.of(refusal)
+    except Exception:
+        logger.exception("a fault in the broker, while answering %s", type(request).__name__)
+        reply = Failure.of(Refusal(ErrorCode.INTERNAL, "a fault in the broker; see its log"))
+    session.reply(correlation_id, reply)

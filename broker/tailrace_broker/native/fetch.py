@@ -1,0 +1,214 @@
+"""Fetch: a connection's set of positions, read whenever one is behind its high watermark.
+
+The cost of a fetch goes by the partitions that have records, not by those that are watched.
+"""
+
+from collections import deque
+from itertools import islice
+
+import trio
+
+from tailrace_protocol import messages
+from tailrace_protocol.errors import ProtocolError, Refusal
+from tailrace_protocol.frame import Buffer
+from tailrace_protocol.messages import NO_OFFSET, FetchResult
+from tailrace_protocol.records import reencode_frame
+from tailrace_storage.reading import Chunk, OffsetRefusal, check_position
+
+from ..access import Right
+from ..core import Partition
+from ..core.reader import Want
+from .session import Session
+
+_MOST_PARTITIONS_A_READ = 512
+_MOST_CONVERTED_BYTES = 2 << 20
+
+
+class _Cursor:
+    __slots__ = ("_owner", "key", "offset", "partition")
+
+    def __init__(self, owner: "FetchSet", partition: Partition, offset: int) -> None:
+        self._owner = owner
+        self.key = partition.topic.id, partition.index
+        self.partition = partition
+        self.offset = offset
+
+    def __call__(self) -> None:
+        self._owner.mark_ready(self)
+
+
+class FetchSet:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._cursors: dict[tuple[int, int], _Cursor] = {}
+        self._ready: dict[_Cursor, None] = {}  # In the order of their turns.
+        self._requests: deque[tuple[int, messages.Fetch]] = deque()
+        self._news = trio.lowlevel.ParkingLot()
+        self._has_task = False
+
+    def submit(self, correlation_id: int, request: messages.Fetch) -> None:
+        self._requests.append((correlation_id, request))
+        self._news.unpark()
+        if not self._has_task:
+            self._has_task = True
+            self._session.peer.tasks.start_soon(self._run)
+
+    def mark_ready(self, cursor: _Cursor) -> None:
+        self._ready[cursor] = None
+        self._news.unpark()
+
+    def clear(self) -> None:
+        for key in list(self._cursors):
+            self._drop(key)
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                while not self._requests:
+                    await self._news.park()
+                await self._answer(*self._requests.popleft())
+        finally:
+            self.clear()
+
+    async def _answer(self, correlation_id: int, request: messages.Fetch) -> None:
+        session = self._session
+        results = self._change(request)
+        deadline = trio.current_time() + request.max_wait_ms / 1000
+        await session.peer.flushed()  # A peer that does not read holds one reply's memory.
+        while True:
+            if not results:
+                await self._wait(deadline)
+            cursors = self._take_turns(results)
+            wants = [Want(c.partition, c.offset, request.max_bytes) for c in cursors]
+            chunks, lease = await session.core.reader.read_many(wants, request.max_bytes)
+            try:
+                await self._collect(cursors, chunks, results, request.max_bytes)
+            except BaseException:
+                lease.release()
+                raise
+            if results or self._requests or trio.current_time() >= deadline:
+                break
+            lease.release()
+        leased_bytes = sum(len(chunk.data) for chunk in chunks if isinstance(chunk, Chunk))
+        reply = messages.Fetched(tuple(results))
+        session.reply(correlation_id, reply, lease.release, min(leased_bytes, lease.size))
+
+    async def _wait(self, deadline: float) -> None:
+        if self._ready or self._requests:
+            return
+        metrics = self._session.core.metrics
+        metrics.parked_fetches += 1
+        try:
+            with trio.move_on_at(deadline):
+                await self._news.park()
+        finally:
+            metrics.parked_fetches -= 1
+
+    def _change(self, request: messages.Fetch) -> list[FetchResult]:
+        """Apply a request's changes, and return the failures among them."""
+        session, failures = self._session, []
+        if request.reset:
+            self.clear()
+        for dropped in request.drop:
+            self._drop((dropped.topic_id, dropped.partition))
+        for position in request.seek:
+            key = position.topic_id, position.partition
+            self._drop(key)
+            partition = None
+            try:
+                topic = session.core.topics.get(session.principal, position.topic_id, Right.READ)
+                partition = topic.partition(position.partition)
+                check_position(partition.log, position.offset, position.epoch)
+            except Refusal as refusal:
+                failures.append(_failure(key, position.offset, partition, refusal))
+                continue
+            cursor = self._cursors[key] = _Cursor(self, partition, position.offset)
+            partition.watchers.add(cursor)
+            if position.offset < partition.high_watermark:
+                self._ready[cursor] = None
+        return failures
+
+    def _drop(self, key: tuple[int, int]) -> None:
+        if cursor := self._cursors.pop(key, None):
+            cursor.partition.watchers.discard(cursor)
+            self._ready.pop(cursor, None)
+
+    def _take_turns(self, results: list[FetchResult]) -> list[_Cursor]:
+        """The first of the ready cursors. A grant or a topic may have gone while they waited."""
+        session, cursors = self._session, []
+        for cursor in list(islice(self._ready, _MOST_PARTITIONS_A_READ)):
+            try:
+                session.core.topics.get(session.principal, cursor.key[0], Right.READ)
+                cursors.append(cursor)
+            except Refusal as refusal:
+                self._drop(cursor.key)
+                results.append(_failure(cursor.key, cursor.offset, None, refusal))
+        return cursors
+
+    async def _collect(
+        self,
+        cursors: list[_Cursor],
+        chunks: list[Chunk | Refusal],
+        results: list[FetchResult],
+        max_bytes: int,
+    ) -> None:
+        room = min(max_bytes, _MOST_CONVERTED_BYTES)
+        has_converted = False
+        for cursor, chunk in zip(cursors, chunks, strict=True):
+            partition = cursor.partition
+            try:
+                if isinstance(chunk, Refusal):
+                    raise chunk
+                data: Buffer = chunk.data
+                next_offset = chunk.next_offset
+                if any(frame.header.is_kafka for frame in chunk.frames):
+                    if has_converted and room <= 0:
+                        continue
+                    data, next_offset = await self._convert(partition, chunk, room)
+                    room, has_converted = room - len(data), True
+            except Refusal as refusal:
+                self._drop(cursor.key)
+                results.append(_failure(cursor.key, cursor.offset, partition, refusal))
+                continue
+            if data:
+                high_watermark = partition.high_watermark
+                results.append(
+                    FetchResult(*cursor.key, cursor.offset, next_offset, high_watermark, data)
+                )
+                cursor.offset = next_offset
+                self._ready.pop(cursor, None)
+            if cursor.offset < partition.high_watermark or partition.log.is_closed:
+                self._ready[cursor] = None  # Behind the others, if it has had its turn.
+            else:
+                self._ready.pop(cursor, None)
+
+    async def _convert(self, partition: Partition, chunk: Chunk, room: int) -> tuple[Buffer, int]:
+        """A chunk's first frames in the native encoding, and the offset after them."""
+        reader = self._session.core.reader
+        data = bytearray()
+        for frame in chunk.frames:
+            if data and len(data) >= room:
+                return data, frame.header.base_offset
+            if frame.header.is_kafka:
+                try:
+                    frame = reencode_frame(frame.header, await reader.records(frame))
+                except ProtocolError as error:
+                    if data:
+                        return data, frame.header.base_offset
+                    raise reader.malformed(partition, frame, error) from None
+                await trio.lowlevel.checkpoint()
+            data += frame.data
+        return data, chunk.next_offset
+
+
+def _failure(
+    key: tuple[int, int], offset: int, partition: Partition | None, refusal: Refusal
+) -> FetchResult:
+    return FetchResult(
+        *key,
+        offset,
+        refusal.resume_offset if isinstance(refusal, OffsetRefusal) else offset,
+        partition.high_watermark if partition else NO_OFFSET,
+        b"",
+        messages.Failure.of(refusal),
+    )

@@ -1,0 +1,144 @@
+"""Every native request but Hello, Produce and Fetch. A handler that returns None replies Done."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from tailrace_protocol import messages
+from tailrace_protocol.errors import ErrorCode, Refusal
+from tailrace_protocol.messages import Failure
+
+from ..access import Kind, Right
+from ..core import Topic
+from .session import NODE_ID, Session
+
+Handler: TypeAlias = Callable[[Session, Any], Awaitable[messages.Message | None]]
+
+# With no host, a client keeps the address that it dialled, whatever forwards it here.
+_THIS_NODE = messages.Node(NODE_ID, 0, "")
+
+
+async def _metadata(session: Session, request: messages.Metadata) -> messages.Routes:
+    topics = session.core.topics
+    if request.topics is None:
+        return messages.Routes((_THIS_NODE,), tuple(map(_route, topics.visible(session.principal))))
+    if len(set(request.topics)) < len(request.topics):  # Or a small request has a vast reply.
+        raise Refusal(ErrorCode.INVALID_REQUEST, "a topic is named twice")
+    routes = []
+    for name in request.topics:
+        try:
+            routes.append(
+                _route(await topics.route(session.principal, name, create=request.create))
+            )
+        except Refusal as refusal:
+            routes.append(messages.TopicRoute(name, 0, (), Failure.of(refusal)))
+    return messages.Routes((_THIS_NODE,), tuple(routes))
+
+
+def _route(topic: Topic) -> messages.TopicRoute:
+    return messages.TopicRoute(topic.name, topic.id, (NODE_ID,) * len(topic.partitions))
+
+
+async def _create_topic(session: Session, request: messages.CreateTopic) -> None:
+    settings = {setting.name: setting.value for setting in request.settings}
+    await session.core.topics.create(session.principal, request.name, request.partitions, settings)
+
+
+async def _alter_topic(session: Session, request: messages.AlterTopic) -> None:
+    settings = {setting.name: setting.value for setting in request.settings}
+    await session.core.topics.alter(session.principal, request.name, request.partitions, settings)
+
+
+async def _delete_topic(session: Session, request: messages.DeleteTopic) -> None:
+    await session.core.topics.delete(session.principal, request.name)
+
+
+async def _describe_topic(session: Session, request: messages.DescribeTopic) -> messages.TopicState:
+    topic = session.core.topics.get(session.principal, request.name, None)
+    settings = tuple(
+        messages.SettingState(name, value, name not in topic.overrides)
+        for name, value in topic.settings.as_text().items()
+    )
+    partitions = tuple(
+        messages.PartitionState(
+            partition.index,
+            NODE_ID,
+            partition.log_start,
+            partition.high_watermark,
+            partition.log_end,
+            partition.log.size_bytes,
+            len(partition.log.segments),
+            tuple(partition.log.problems),
+        )
+        for partition in topic.partitions
+    )
+    return messages.TopicState(topic.name, topic.id, settings, partitions)
+
+
+async def _delete_records(session: Session, request: messages.DeleteRecords) -> None:
+    topics = session.core.topics
+    topic = topics.get(session.principal, request.topic_id, Right.ADMIN)
+    await topics.delete_records(topic.partition(request.partition), request.before)
+
+
+async def _new_producer(session: Session, request: messages.NewProducer) -> messages.ProducerId:
+    return messages.ProducerId(session.core.next_id())
+
+
+async def _list_offsets(session: Session, request: messages.ListOffsets) -> messages.Offsets:
+    results = []
+    for query in request.queries:
+        try:
+            results.append(await _find_offset(session, query))
+        except Refusal as refusal:
+            failure = Failure.of(refusal)
+            results.append(messages.OffsetResult(messages.NO_OFFSET, messages.NO_EPOCH, failure))
+    return messages.Offsets(tuple(results))
+
+
+async def _find_offset(session: Session, query: messages.OffsetQuery) -> messages.OffsetResult:
+    topic = session.core.topics.get(session.principal, query.topic_id, Right.READ)
+    partition = topic.partition(query.partition)
+    offset = partition.high_watermark  # Before a search: what comes meanwhile is not skipped.
+    if query.kind == messages.EARLIEST:
+        offset = partition.log_start
+    elif query.kind == messages.BY_TIME:
+        if found := await session.core.reader.offset_for_time(partition, query.timestamp):
+            offset = found[0]
+    elif query.kind != messages.LATEST:
+        raise Refusal(ErrorCode.INVALID_REQUEST, f"there is no offset query of kind {query.kind}")
+    return messages.OffsetResult(offset, partition.log.epochs.at(offset))
+
+
+async def _find_coordinator(
+    session: Session, request: messages.FindCoordinator
+) -> messages.Coordinator:
+    session.principal.require_any(Kind.GROUP, request.group)
+    return messages.Coordinator(_THIS_NODE)
+
+
+async def _list_groups(session: Session, request: messages.ListGroups) -> messages.GroupList:
+    return session.core.groups.list(session.principal)
+
+
+async def _describe_group(session: Session, request: messages.DescribeGroup) -> messages.GroupState:
+    return session.core.groups.describe(session.principal, request.group)
+
+
+HANDLERS: dict[type[messages.Message], Handler] = {
+    messages.Metadata: _metadata,
+    messages.CreateTopic: _create_topic,
+    messages.AlterTopic: _alter_topic,
+    messages.DeleteTopic: _delete_topic,
+    messages.DescribeTopic: _describe_topic,
+    messages.DeleteRecords: _delete_records,
+    messages.NewProducer: _new_producer,
+    messages.ListOffsets: _list_offsets,
+    messages.FindCoordinator: _find_coordinator,
+    messages.Heartbeat: lambda s, request: s.core.groups.heartbeat(s.principal, s.link, request),
+    messages.Commit: lambda s, request: s.core.groups.commit(s.principal, request),
+    messages.Leave: lambda s, request: s.core.groups.leave(s.principal, request),
+    messages.ListGroups: _list_groups,
+    messages.DescribeGroup: _describe_group,
+    messages.SeekGroup: lambda s, request: s.core.groups.seek(s.principal, request),
+    messages.DeleteGroup: lambda s, request: s.core.groups.delete(s.principal, request.group),
+}

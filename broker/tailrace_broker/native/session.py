@@ -1,0 +1,42 @@
+"""One native connection once it has logged in: who it is, and its requests in flight."""
+
+from collections.abc import Callable
+
+import trio
+
+from tailrace_protocol.envelope import encode_message
+from tailrace_protocol.messages import Message
+
+from ..access import Principal
+from ..core import Core
+from ..groups import Link
+from ..network.peer import Peer
+
+NODE_ID = 0
+
+
+class Session:
+    def __init__(self, core: Core, peer: Peer, principal: Principal, client_name: str) -> None:
+        self.core = core
+        self.peer = peer
+        self.principal = principal
+        self.link = Link(client_name, str(peer.address))
+        self.in_flight = 0
+        self._answered = trio.lowlevel.ParkingLot()
+
+    def reply(
+        self,
+        correlation_id: int,
+        message: Message,
+        on_sent: Callable[[], None] | None = None,
+        leased_bytes: int = 0,
+    ) -> None:
+        """Answer a request that is counted in `in_flight`."""
+        self.in_flight -= 1
+        if self._answered:
+            self._answered.unpark()
+        self.peer.send(encode_message(correlation_id, message), on_sent, leased_bytes=leased_bytes)
+
+    async def wait_for_room(self) -> None:
+        while self.in_flight >= self.core.settings.max_in_flight:
+            await self._answered.park()

@@ -1,0 +1,1 @@
+"""Sockets for every listener: accepting, TLS, deadlines, and bounded reading and writing."""

@@ -1,0 +1,268 @@
+"""The broker's settings: from a flag, else a `TAILRACE_*` variable, else a file, else a default."""
+
+import difflib
+import ipaddress
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+
+from tailrace_protocol.errors import Refusal
+from tailrace_protocol.frame import HEADER_BYTES
+from tailrace_storage.settings import (
+    COUNT,
+    DURATION,
+    SIZE,
+    Kind,
+    TopicSettings,
+    one_of,
+    setting,
+    suggest,
+)
+from tailrace_storage.units import format_size
+
+ENVIRONMENT_PREFIX = "TAILRACE_"
+_MIB = 1 << 20
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[^:\[\]\s/]+)):(?P<port>\d{1,5})")
+_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+
+
+class SettingsError(ValueError):
+    """A setting is unknown or has a value that is not allowed. The message says where it is."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        match = _ADDRESS.fullmatch(text.strip())
+        if not match or int(match["port"]) > 0xFFFF:
+            raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:7450 or [::1]:7450")
+        return cls(match["v6"] or match["host"], int(match["port"]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+
+KAFKA_ADDRESS = Address("127.0.0.1", 9092)
+
+
+def _parse_truth(text: str) -> bool:
+    if (word := text.strip().lower()) not in _TRUTHS:
+        raise ValueError(f"{text!r} is not true or false")
+    return _TRUTHS[word]
+
+
+def _parse_path(text: str) -> Path:
+    if not text.strip() or "\0" in text:
+        raise ValueError(f"{text!r} is not a path")
+    return Path(text).expanduser()
+
+
+def _parse_kafka(text: str) -> Address:
+    return KAFKA_ADDRESS if text.strip().lower() in ("true", "on") else Address.parse(text)
+
+
+def _parse_topic_defaults(text: str) -> dict[str, str]:
+    defaults = {}
+    for pair in filter(None, re.split(r"[,\s]+(?=\w+\s*=)", text.strip())):
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise ValueError(f"{pair!r} is not KEY=VALUE")
+        defaults[name.strip()] = value.strip()
+    try:
+        TopicSettings.parse(defaults)
+    except Refusal as refusal:
+        raise ValueError(refusal.message) from None
+    return defaults
+
+
+_TRUTH = Kind(_parse_truth, lambda value: str(value).lower(), "true|false")
+_PATH = Kind(_parse_path, str, "PATH")
+_LISTENER = Kind(Address.parse, str, "HOST:PORT")
+_NAMES = Kind(lambda text: tuple(text.replace(",", " ").split()), ",".join, "NAME,...")
+_PAIRS = Kind(
+    _parse_topic_defaults,
+    lambda pairs: " ".join(f"{name}={value}" for name, value in pairs.items()),
+    "KEY=VALUE,...",
+)
+_SOME = COUNT.within(1, (1 << 31) - 1)
+_MESSAGE_SIZE = SIZE.within(4 * HEADER_BYTES, 1 << 30)
+
+
+@attrs.frozen
+class Settings:
+    """Sizes are in bytes and times in milliseconds."""
+
+    data_dir: Path = setting(_PATH, Path("tailrace-data"), "The folder that holds all data.")
+    listen: Address = setting(
+        _LISTENER, Address("127.0.0.1", 7450), "The native listener. Port 0 picks a free one."
+    )
+    dashboard: Address | None = setting(
+        _LISTENER.or_none("off", "false"), Address("127.0.0.1", 7451), "The dashboard, or `off`."
+    )
+    kafka: Address | None = setting(
+        Kind(_parse_kafka, str, "HOST:PORT").or_none("off", "false"),
+        None,
+        f"The Kafka listener. Without an address, {KAFKA_ADDRESS}.",
+    )
+    kafka_advertise: Address | None = setting(
+        _LISTENER.or_none("auto"),
+        None,
+        "The address that Kafka clients are told to use, if not the one at which they arrived.",
+    )
+    dashboard_hosts: tuple[str, ...] = setting(
+        _NAMES, (), "More host names by which browsers may reach the dashboard."
+    )
+    tls_cert: Path | None = setting(
+        _PATH.or_none("off"), None, "A PEM certificate chain. It turns TLS on for every listener."
+    )
+    tls_key: Path | None = setting(
+        _PATH.or_none("off"), None, "Its private key, unless that is in the same file."
+    )
+    allow_anonymous: bool = setting(
+        _TRUTH, False, "Listen beyond loopback although there are no users."
+    )
+    auto_create_topics: bool = setting(_TRUTH, True, "Let a producer create a missing topic.")
+    default_partitions: int = setting(_SOME, 1, "For a topic created without a count.")
+    topic_defaults: Mapping[str, str] = setting(
+        _PAIRS, {}, "Topic settings that each new topic is given, unless it names its own."
+    )
+    log_level: str = setting(
+        one_of("debug", "info", "warning", "error"), "info", "The least that is logged."
+    )
+
+    max_batch_bytes: int = setting(_MESSAGE_SIZE, 16 * _MIB, "One batch, as it is sent.")
+    max_request_bytes: int = setting(_MESSAGE_SIZE, 24 * _MIB, "One request with all its batches.")
+    max_uncompressed_bytes: int = setting(_MESSAGE_SIZE, 64 * _MIB, "One batch, uncompressed.")
+    max_buffered_bytes: int = setting(
+        SIZE.within(_MIB), 256 * _MIB, "Requests and replies in memory. Past it, clients wait."
+    )
+    max_connections: int = setting(_SOME, 4096, "Native and Kafka connections together.")
+    max_in_flight: int = setting(
+        _SOME, 256, "Unanswered requests of one connection. Past it, the broker stops reading."
+    )
+    max_topics: int = setting(_SOME, 10_000, "Topics.")
+    max_partitions: int = setting(COUNT.within(1, 1 << 16), 20_000, "Partitions of all topics.")
+    max_groups: int = setting(_SOME, 10_000, "Groups that have members or commits.")
+    max_group_members: int = setting(_SOME, 1000, "Members of one group.")
+    max_producers: int = setting(
+        _SOME, 4096, "Producers that a partition remembers. The longest idle is forgotten."
+    )
+    max_name_bytes: int = setting(
+        COUNT.within(64, 4096), 255, "The name of a group, a member or a client."
+    )
+    max_open_files: int = setting(_SOME, 2048, "Segments held open. Others are opened on demand.")
+    handshake_timeout: int = setting(
+        DURATION.within(1), 10_000, "From connecting until TLS and the login are done."
+    )
+    request_timeout: int = setting(
+        DURATION.within(1), 60_000, "From a request's first byte until its last."
+    )
+
+    @property
+    def users_path(self) -> Path:
+        return self.data_dir / "users.json"
+
+    @property
+    def listeners(self) -> dict[str, Address]:
+        named = {"native": self.listen, "dashboard": self.dashboard, "kafka": self.kafka}
+        return {name: address for name, address in named.items() if address}
+
+    @property
+    def is_exposed(self) -> bool:
+        return not all(address.is_loopback for address in self.listeners.values())
+
+
+def load_settings(
+    flags: Mapping[str, str], environ: Mapping[str, str], config_path: Path | None
+) -> Settings:
+    """`flags` are keyed by setting name. Raises SettingsError."""
+    fields = attrs.fields_dict(Settings)
+    given: list[tuple[str, str, str]] = []  # Name, text and where it is from, weakest first.
+    if config_path is not None:
+        given += (
+            (name, text, f"{name} in {config_path}") for name, text in _read_config(config_path)
+        )
+    for variable, text in environ.items():
+        name = variable.removeprefix(ENVIRONMENT_PREFIX).lower()
+        # Clients and orchestrators have variables of their own here: only a near miss is a typo.
+        if variable.startswith(ENVIRONMENT_PREFIX) and text.strip():
+            is_typo = difflib.get_close_matches(name, fields, n=1, cutoff=0.85)
+            given += [(name, text, variable)] if is_typo else []
+    given += ((name, text, "--" + name.replace("_", "-")) for name, text in flags.items())
+
+    values = {}
+    for name, text, source in given:
+        if name not in fields:
+            raise SettingsError(f"unknown setting {source}: {_suggest(name)}")
+        try:
+            values[name] = fields[name].metadata["kind"].parse(text)
+        except ValueError as error:
+            raise SettingsError(f"{source}: {error}") from None
+    return _reconcile(Settings(**values), values)
+
+
+def _suggest(name: str) -> str:
+    if name in attrs.fields_dict(TopicSettings):
+        return "it is a topic's setting, so put it under topic_defaults"
+    return suggest(name, attrs.fields_dict(Settings))
+
+
+def _reconcile(settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """Limits that depend on a changed one follow it, unless they were set too."""
+    if settings.tls_key and not settings.tls_cert:
+        raise SettingsError("tls_key is set, so set tls_cert too")
+    if settings.max_batch_bytes > settings.max_request_bytes - 1024:
+        if "max_request_bytes" not in given:
+            settings = attrs.evolve(settings, max_request_bytes=settings.max_batch_bytes + _MIB)
+        elif "max_batch_bytes" not in given and settings.max_request_bytes >= 2048:
+            settings = attrs.evolve(settings, max_batch_bytes=settings.max_request_bytes - 1024)
+        else:
+            raise SettingsError(
+                f"max_request_bytes ({format_size(settings.max_request_bytes)}) must be at least "
+                f"1KiB more than max_batch_bytes ({format_size(settings.max_batch_bytes)})"
+            )
+    if "max_uncompressed_bytes" not in given:
+        most = max(settings.max_uncompressed_bytes, settings.max_batch_bytes)
+        settings = attrs.evolve(settings, max_uncompressed_bytes=most)
+    return settings
+
+
+def _read_config(path: Path) -> list[tuple[str, str]]:
+    import tomllib  # Most starts have no file, and it is slow to import.
+
+    try:
+        data = path.read_bytes()
+        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        table = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text; save it again as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(
+            f'{path} is not valid TOML: {error}; text needs quotes, as in max_batch_bytes = "1MB"'
+        ) from None
+    return [(name.replace("-", "_"), _as_text(value)) for name, value in table.items()]
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_as_text, value))
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_as_text(item)}" for name, item in value.items())
+    return str(value).lower() if isinstance(value, bool) else str(value)
