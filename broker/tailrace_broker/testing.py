@@ -69,7 +69,7 @@ class _Broker:
     @property
     def data_dir(self) -> Path:
         """The folder that holds the broker's data."""
-        return Path(self._core.settings.data_dir)
+        return self._core.settings.data_dir
 
 
 class OpenBroker(_Broker):
@@ -182,7 +182,7 @@ async def open_broker(
         async with open_daemon(_settings(data_dir=data_dir, **settings)) as daemon:
             try:
                 yield OpenBroker(daemon.core, daemon.addresses)
-            except Exception as error:  # The daemon's nursery would wrap it in a group.
+            except BaseException as error:  # The daemon's nursery would wrap it in a group.
                 failure = error
         if failure is not None:
             raise failure
@@ -226,11 +226,8 @@ def _settings(**given: Any) -> Settings:
         if given[listener] is True:
             given[listener] = _FREE_PORT
         given[listener] = given[listener] or "off"
-    known = attrs.fields_dict(Settings)
-    text = {
-        name: str(value)
-        for name, value in given.items()
-        if isinstance(value, str | os.PathLike) or name not in known
-    }
-    typed = {name: value for name, value in given.items() if name not in text}
-    return attrs.evolve(load_settings(text, {}, None), **typed)
+    fields = attrs.fields_dict(Settings)
+    for name, value in given.items():
+        if name in fields and not isinstance(value, str):
+            given[name] = fields[name].metadata["kind"].format(value)
+    return load_settings(given, {}, None)

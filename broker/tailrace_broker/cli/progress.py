@@ -12,6 +12,14 @@ _REDRAW_SECONDS = 0.1
 _BAR_CELLS = 20
 _ERASE_LINE = "\r\x1b[K"
 
+_on_screen: set["Progress"] = set()
+
+
+def erase_progress() -> None:
+    """Make way for a line from code that does not know of the work in progress."""
+    for progress in list(_on_screen):
+        progress.clear()
+
 
 class Progress:
     """One line of standard error, redrawn in place and erased at the end.
@@ -24,7 +32,6 @@ class Progress:
         self._label = label
         self._enabled = enabled and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._next_draw = time.monotonic() + _QUIET_SECONDS
-        self._drawn = False
 
     def __enter__(self) -> Self:
         return self
@@ -44,13 +51,13 @@ class Progress:
         # A line that wraps could not be erased.
         columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
         self._write(printable(f"{line} {note}")[: columns - 1])
-        self._drawn = True
+        _on_screen.add(self)
 
     def clear(self) -> None:
         """Erase the line, so that other output can follow. The next `update` draws it again."""
-        if self._drawn:
+        if self in _on_screen:
             self._write("")
-            self._drawn = False
+            _on_screen.discard(self)
 
     def _write(self, line: str) -> None:
         print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)

@@ -1,61 +1,143 @@
 """`tailrace serve`: runs the broker, with a flag for every setting."""
 
 import argparse
-import logging
 import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import attrs
 
-from ..settings import Settings, SettingsError, load_settings
+from ..settings import Address, Settings, SettingsError, load_settings
 from .errors import CommandError, UsageError
 from .parser import Subparsers
 from .progress import Progress
-from .terminal import say
+from .terminal import rough_size, say
+
+_LABELS = {"native": "Native", "dashboard": "Dashboard", "kafka": "Kafka"}
+_LOOPBACK_BY_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    parser = subparsers.add_parser("serve", help="run the broker")
-    parser.add_argument("--config", metavar="FILE.toml", type=Path)
-    parser.add_argument("--ready-file", metavar="FILE", type=Path)
+    parser = subparsers.add_parser(
+        "serve",
+        help="run the broker",
+        usage="%(prog)s [--config FILE.toml] [--ready-file FILE] [--SETTING VALUE]...",
+        epilog="A setting such as --max-topics comes from its flag, else from TAILRACE_MAX_TOPICS, "
+        "else from max_topics in the file. Sizes and times take units: 100MB, 16MiB, 30s, 7d.",
+    )
+    parser.add_argument("--config", metavar="FILE.toml", type=Path, help="A file of settings.")
+    parser.add_argument(
+        "--ready-file",
+        metavar="FILE",
+        type=Path,
+        help="Write the addresses here, as JSON, once every listener accepts.",
+    )
+    general, limits = map(parser.add_argument_group, ("settings", "limits"))
     for field in attrs.fields(Settings):
-        flag = "--" + field.name.replace("_", "-")
-        options = {}
-        if field.name == "kafka":
-            options = {"nargs": "?", "const": "127.0.0.1:9092"}
-        elif isinstance(field.default, bool):
-            options = {"nargs": "?", "const": "true"}
-        parser.add_argument(flag, help=field.metadata["doc"].replace("%", "%%"), **options)
+        kind, summary = field.metadata["kind"], field.metadata["doc"]
+        if default := kind.format(field.default):
+            summary += f" Default: {default}."
+        is_limit = field.name.startswith("max_") or field.name.endswith("_timeout")
+        is_switch = field.name == "kafka" or isinstance(field.default, bool)
+        (limits if is_limit else general).add_argument(
+            "--" + field.name.replace("_", "-"),
+            metavar=kind.metavar,
+            help=summary.replace("%", "%%"),
+            nargs="?" if is_switch else None,
+            const="true" if is_switch else None,
+        )
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> int:
-    import json
-
-    from ..daemon import StartupError, serve
-
-    flags = {
-        name: value
-        for name in attrs.fields_dict(Settings)
-        if (value := getattr(args, name)) is not None
-    }
+    given = {name: getattr(args, name) for name in attrs.fields_dict(Settings)}
+    flags = {name: text for name, text in given.items() if text is not None}
     try:
         settings = load_settings(flags, os.environ, args.config)
     except SettingsError as error:
         raise UsageError(str(error)) from None
-    logging.basicConfig(level=settings.log_level.upper())
+    with _ready_file(args.ready_file):
+        _serve(settings, args.ready_file)
+    return 0
+
+
+def _serve(settings: Settings, ready_file: Path | None) -> None:
+    from ..daemon import StartupError
+    from ..process import serve
+    from .logs import start_logging
+
+    def on_progress(topic: str, done: int, total: int, scanned_bytes: int) -> None:
+        progress.update(done, total, f"{rough_size(scanned_bytes)} read, topic {topic}")
 
     def on_ready(addresses: dict[str, str]) -> None:
         progress.clear()
-        say(str(addresses))
-        if args.ready_file:
-            draft = args.ready_file.with_name(args.ready_file.name + ".tmp")
-            draft.write_text(json.dumps(addresses) + "\n")
-            draft.replace(args.ready_file)
+        for line in _welcome(settings, addresses):
+            say(line)
+        if ready_file:
+            _publish(ready_file, addresses)
 
+    start_logging(settings.log_level, "%(asctime)s %(levelname)s %(message)s")
     try:
         with Progress("Recovering") as progress:
-            serve(settings, on_ready, progress.update)
+            serve(settings, on_ready, on_progress)
     except StartupError as error:
         raise CommandError(str(error)) from None
-    return 0
+
+
+@contextmanager
+def _ready_file(path: Path | None) -> Iterator[None]:
+    """Keep the file away before and after the run, so that nobody takes an old one for ours."""
+    if path is None:
+        yield
+        return
+    if path.exists() and not path.is_file():
+        raise UsageError(f"--ready-file {path} is not a plain file; name one")
+    path.unlink(missing_ok=True)
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _publish(path: Path, addresses: dict[str, str]) -> None:
+    import json
+
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_text(json.dumps(addresses) + "\n")
+        draft.replace(path)
+    except OSError as error:
+        raise CommandError(
+            f"cannot write {path}: {error.strerror}; choose another --ready-file"
+        ) from None
+
+
+def _welcome(settings: Settings, addresses: dict[str, str]) -> Iterator[str]:
+    yield "Tailrace is ready. Ctrl-C stops it."
+    scheme = "https" if settings.tls_cert else "http"
+    for name, address in addresses.items():
+        yield f"  {_LABELS[name]:<11}{f'{scheme}://{address}/' if name == 'dashboard' else address}"
+    yield f"  {'Data':<11}{settings.data_dir.absolute()}"
+
+    options = []
+    host, port = Address.parse(addresses["native"])
+    if (reachable := Address(_LOOPBACK_BY_WILDCARD.get(host, host), port)) != Settings().listen:
+        options += ["--broker", str(reachable)]
+    if settings.tls_cert:
+        options += ["--tls"]
+    if settings.users_path.exists():
+        options += ["--user", "NAME"]
+    yield "Next, in another terminal:"
+    yield "  echo hello | " + shlex.join([*_program(), "produce", "greetings", *options])
+    yield "  " + shlex.join([*_program(), "consume", "greetings", "--until", "end", *options])
+
+
+def _program() -> list[str]:
+    """How to run this installation, whose virtual environment may not be active."""
+    if os.path.basename(sys.argv[0]) != "tailrace":
+        return [sys.executable, "-m", "tailrace_broker"]
+    return ["tailrace" if shutil.which("tailrace") == sys.argv[0] else sys.argv[0]]

@@ -20,6 +20,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def rough_size(size_bytes: float) -> str:
+    for unit in ("B", "KB", "MB", "GB"):
+        if size_bytes < 999.5:
+            return f"{size_bytes:.3g}{unit}"
+        size_bytes /= 1000
+    return f"{size_bytes:.1f}TB"
+
+
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write aligned columns to standard output. None is shown as a dash."""
     lines = [

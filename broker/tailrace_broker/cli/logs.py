@@ -1,0 +1,27 @@
+"""Sends log records to standard error, where no user's text can forge a line or steer a terminal."""
+
+import logging
+
+from .progress import erase_progress
+from .terminal import printable
+
+
+def start_logging(level: str, line_format: str) -> None:
+    handler = _Handler()
+    handler.setFormatter(LineFormatter(line_format))
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+
+
+class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
+    def emit(self, record: logging.LogRecord) -> None:
+        erase_progress()
+        super().emit(record)
+
+
+class LineFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        # Only a traceback has further lines. Indented, they cannot pass for records.
+        return "\n  ".join(map(printable, super().format(record).split("\n")))
