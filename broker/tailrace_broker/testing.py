@@ -220,8 +220,8 @@ def running_broker(
         ended.result()
 
 
-def _settings(**given: Any) -> Settings:
-    given = {"listen": _FREE_PORT, "dashboard": False, "kafka": False} | given
+def _settings(**chosen: Any) -> Settings:
+    given: dict[str, Any] = {"listen": _FREE_PORT, "dashboard": False, "kafka": False, **chosen}
     for listener in ("dashboard", "kafka"):
         if given[listener] is True:
             given[listener] = _FREE_PORT

@@ -1,4 +1,4 @@
-"""Sends log records to standard error, where no user's text can forge a line or steer a terminal."""
+"""Logs to standard error, where no user's text can forge a line or steer a terminal."""
 
 import logging
 

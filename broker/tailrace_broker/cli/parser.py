@@ -20,6 +20,12 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         # Refused here, by the innermost parser, which knows the flags that were possible.
         namespace, extra = super().parse_known_args(args, namespace)
+        # Older Pythons skip an optional positional argument that comes after an option.
+        for action in self._actions:
+            optional = action.nargs == "?" and not action.option_strings
+            skipped = optional and getattr(namespace, action.dest) is None
+            if skipped and extra and not re.match("-.", extra[0]):
+                setattr(namespace, action.dest, extra.pop(0))
         if extra:
             # Only the name is repeated: what follows it may be a password.
             word = extra[0].partition("=")[0]

@@ -1,0 +1,96 @@
+"""How the client commands reach a broker: their shared options, and the connection."""
+
+import argparse
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from .errors import CommandError, UsageError
+
+if TYPE_CHECKING:
+    from tailrace import Client
+
+_DEFAULT_BROKER = "127.0.0.1:7450"
+
+
+def add_connection_options(parser: argparse.ArgumentParser) -> None:
+    options = parser.add_argument_group("connection")
+    options.add_argument(
+        "--broker",
+        metavar="HOST:PORT",
+        help=f"the broker's native address (TAILRACE_BROKER; default {_DEFAULT_BROKER})",
+    )
+    options.add_argument(
+        "--user",
+        metavar="NAME",
+        help="log in as this user (TAILRACE_USER); "
+        "the password comes from TAILRACE_PASSWORD, --password-file or a prompt",
+    )
+    options.add_argument(
+        "--password-file", metavar="FILE", help="read the password from this file's first line"
+    )
+    options.add_argument(
+        "--tls",
+        action="store_true",
+        help="use TLS, and trust the system's authorities (TAILRACE_TLS=true)",
+    )
+    options.add_argument(
+        "--tls-ca", metavar="FILE", help="use TLS, and trust this PEM file (TAILRACE_TLS_CA)"
+    )
+
+
+def run_connected(args: argparse.Namespace, work: Callable[["Client"], Awaitable[int]]) -> int:
+    """Connect as the options say, and return the exit code that `work` returns."""
+    import trio
+
+    import tailrace
+
+    from .logs import start_logging
+
+    address = args.broker or os.environ.get("TAILRACE_BROKER") or _DEFAULT_BROKER
+    user = args.user or os.environ.get("TAILRACE_USER") or None
+    password = _password(user, args.password_file)
+    tls = args.tls_ca or os.environ.get("TAILRACE_TLS_CA") or args.tls or _tls_from_environment()
+    start_logging("warning", "tailrace: %(message)s")
+
+    async def connected() -> int:
+        async with tailrace.connect(
+            address, user=user, password=password, tls=tls, name=f"tailrace-cli-{os.getpid()}"
+        ) as client:
+            return await work(client)
+
+    try:
+        return trio.run(connected)
+    except (tailrace.TailraceError, ValueError) as error:
+        raise CommandError(str(error)) from None
+
+
+def _tls_from_environment() -> bool:
+    text = os.environ.get("TAILRACE_TLS", "").strip().lower()
+    if text in ("true", "yes", "on", "1"):
+        return True
+    if text in ("false", "no", "off", "0", ""):
+        return False
+    raise UsageError(f"TAILRACE_TLS is {text!r}; set it to true or false")
+
+
+def _password(user: str | None, path: str | None) -> str | None:
+    if user is None:
+        if path:
+            raise UsageError("--password-file needs --user NAME")
+        return None
+    if path:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return file.readline().removesuffix("\n")
+    if password := os.environ.get("TAILRACE_PASSWORD"):
+        return password
+    # Standard input may hold the records, so the prompt goes by standard error.
+    if sys.stderr.isatty():
+        import getpass
+
+        try:
+            return getpass.getpass(f"Password for {user!r}: ")
+        except EOFError:
+            pass
+    raise UsageError(f"no password for {user!r}; set TAILRACE_PASSWORD or give --password-file")
