@@ -29,7 +29,9 @@ def add_parser(subparsers: Subparsers) -> None:
     verbs = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
     add = _add_verb(verbs, "add", "add a user, who has no grants at first", _add)
     listing = _add_verb(verbs, "list", "list the users and their grants", _list)
-    remove = _add_verb(verbs, "remove", "remove a user and end their connections", _remove)
+    remove = _add_verb(
+        verbs, "remove", "remove a user, whose connections lose every right", _remove
+    )
     grant = _add_verb(verbs, "grant", "give a user rights on topics or groups", _grant)
     revoke = _add_verb(verbs, "revoke", "take back grants, named as they were given", _revoke)
 
@@ -130,7 +132,7 @@ def _add(path: Path, args: argparse.Namespace) -> None:
         old = users.get(args.name)
         users[args.name] = User(password, old.grants if old else Grants())
     if old:
-        say(f"Changed the password of {args.name}. Connections that used the old one end.")
+        say(f"Changed the password of {args.name}. Its clients must log in again.")
         return
     say(f"Added user {args.name} to {path}. Give rights with `tailrace user grant`.")
     if len(users) == 1:
