@@ -1,0 +1,97 @@
+"""Reading records, and finding the offset to read from."""
+
+from attrs import frozen
+
+from ..codec import I32, I64, U16, U32, Blob
+from .base import NO_EPOCH, Failure, Message, Request, doc, message_type
+
+EARLIEST, LATEST, BY_TIME = 0, 1, 2
+
+
+@frozen
+class PartitionId:
+    """Names a partition."""
+
+    topic_id: I64 = doc("The topic.")
+    partition: I32 = doc("The partition.")
+
+
+@frozen
+class Position:
+    """A place in a partition."""
+
+    topic_id: I64 = doc("The topic.")
+    partition: I32 = doc("The partition.")
+    offset: I64 = doc("The next offset to read.")
+    epoch: I32 = doc("The leader epoch of the frame last read, or -1.", NO_EPOCH)
+
+
+@frozen
+class FetchResult:
+    """Frames from one partition, or why there are none."""
+
+    topic_id: I64 = doc("The topic.")
+    partition: I32 = doc("The partition.")
+    offset: I64 = doc("The position that this result answers. Skip records below it.")
+    next_offset: I64 = doc("Where to go on. With codes 50 to 53, where reading can resume.")
+    high_watermark: I64 = doc("The partition's high watermark, or -1 if unknown.")
+    frames: Blob = doc("Whole native frames, back to back. Empty with a failure.")
+    failure: Failure | None = doc("If present, the partition has left the fetch set.", None)
+
+
+@message_type(0x800B)
+@frozen
+class Fetched(Message):
+    """Records. Each position in the fetch set has moved to its result's `next_offset`."""
+
+    results: tuple[FetchResult, ...] = doc("Only partitions that have frames or a failure.")
+
+
+@message_type(11)
+@frozen
+class Fetch(Request[Fetched]):
+    """Change the connection's fetch set, then read from it.
+
+    A fetch that is still waiting on the same connection is answered first, at once.
+    """
+
+    max_wait_ms: U32 = doc("How long to wait if there is nothing to read.")
+    max_bytes: U32 = doc("For all frames, uncompressed. The first is sent whatever its size.")
+    reset: bool = doc("Empty the fetch set first.", False)
+    drop: tuple[PartitionId, ...] = doc("Then take these out of it.", ())
+    seek: tuple[Position, ...] = doc("Then add these, or move them.", ())
+
+
+@frozen
+class OffsetQuery:
+    """Asks for one offset."""
+
+    topic_id: I64 = doc("The topic.")
+    partition: I32 = doc("The partition.")
+    kind: U16 = doc("0: the log start. 1: the high watermark. 2: by time.")
+    timestamp: I64 = doc("By time: find the first record dated at or after this.", 0)
+
+
+@frozen
+class OffsetResult:
+    """The answer to one query."""
+
+    offset: I64 = doc("By time, the high watermark if no record is that late. -1 on failure.")
+    epoch: I32 = doc("The epoch to fetch or commit this offset with.")
+    failure: Failure | None = doc("Absent on success.", None)
+
+
+@message_type(0x800C)
+@frozen
+class Offsets(Message):
+    """The offsets asked for."""
+
+    results: tuple[OffsetResult, ...] = doc("One for each query, in order.")
+
+
+@message_type(12)
+@frozen
+class ListOffsets(Request[Offsets]):
+    """Find offsets by position or by time."""
+
+    queries: tuple[OffsetQuery, ...] = doc("The queries.")

@@ -1,0 +1,121 @@
+"""What a member of a group sends and is told."""
+
+from attrs import frozen
+
+from ..codec import I32, I64, U32
+from .base import Done, Failure, Message, Request, doc, message_type
+from .fetch import Position
+from .topics import Node
+
+
+@message_type(0x800D)
+@frozen
+class Coordinator(Message):
+    """Where to send a group's requests."""
+
+    node: Node = doc("The coordinator.")
+
+
+@message_type(13)
+@frozen
+class FindCoordinator(Request[Coordinator]):
+    """Find the node that coordinates a group."""
+
+    group: str = doc("The group.")
+
+
+@frozen
+class Claim:
+    """A partition that a member holds."""
+
+    topic_id: I64 = doc("The topic.")
+    partition: I32 = doc("The partition.")
+    token: I64 = doc("From its grant.")
+
+
+@frozen
+class Grant:
+    """A partition that a member may hold."""
+
+    topic_id: I64 = doc("The topic.")
+    partition: I32 = doc("The partition.")
+    token: I64 = doc("Names this grant. A later grant has a greater one, across restarts too.")
+    offset: I64 = doc("For a token new to the member: the group's commit, or -1 if it has none.")
+    epoch: I32 = doc("The commit's epoch, or -1.")
+    topic: str = doc("The topic's name.")
+
+
+@frozen
+class Loss:
+    """A claim that is void. The member drops the partition at once, without a commit."""
+
+    claim: Claim = doc("The claim.")
+    reason: str = doc("Why, for people.")
+
+
+@message_type(0x800E)
+@frozen
+class Assignment(Message):
+    """Everything that a member may hold.
+
+    A claim that is in neither list is being revoked: finish the work in hand, commit, then send
+    a heartbeat without it.
+    """
+
+    version: I64 = doc("Grows whenever the member's grants change.")
+    grants: tuple[Grant, ...] = doc("The whole set, not a difference.")
+    losses: tuple[Loss, ...] = doc("Those of the heartbeat's claims that are void.", ())
+
+
+@message_type(14)
+@frozen
+class Heartbeat(Request[Assignment]):
+    """Join a group, stay in it, give partitions back, and wait for the assignment to change.
+
+    A heartbeat of the same member that is still waiting is answered first, at once.
+    """
+
+    version: I64 = doc("Of the last assignment applied, or 0 at first.")
+    session_timeout_ms: U32 = doc("Silence for this long removes the member.")
+    processing_timeout_ms: U32 = doc("The time allowed for one piece of work, or a revocation.")
+    busy_ms: U32 = doc("How long the application has been on its present work. 0 if idle.")
+    max_wait_ms: U32 = doc("How long to wait for a change. At most a third of the session.")
+    group: str = doc("The group.")
+    member_id: str = doc("Chosen at random by the member, and kept for its life.")
+    topics: tuple[str, ...] = doc("The topics that it reads.")
+    claims: tuple[Claim, ...] = doc("Every partition that it holds, having applied `version`.")
+
+
+@frozen
+class CommitOffset:
+    """A member's progress in one partition."""
+
+    position: Position = doc("The first offset that is not done.")
+    token: I64 = doc("Of the grant under which the records were fetched.")
+
+
+@message_type(0x800F)
+@frozen
+class Committed(Message):
+    """The commits that were accepted are on disk."""
+
+    failures: tuple[Failure | None, ...] = doc("One for each offset, in order. Absent if stored.")
+
+
+@message_type(15)
+@frozen
+class Commit(Request[Committed]):
+    """Store a member's progress."""
+
+    group: str = doc("The group.")
+    member_id: str = doc("The member.")
+    offsets: tuple[CommitOffset, ...] = doc("The offsets.")
+
+
+@message_type(16)
+@frozen
+class Leave(Request[Done]):
+    """Leave a group and give back every partition. Commit first."""
+
+    group: str = doc("The group.")
+    member_id: str = doc("The member.")
