@@ -1,1 +1,86 @@
-"""The client."""
+"""The Tailrace client for Trio. `tailrace.sync` is for threads, and `tailrace.aio` for asyncio."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tailrace_protocol.messages import GroupState, GroupSummary, TopicState
+
+from ._admin import TopicSummary
+from ._batch import BatchDelivery, Delivery, Position
+from ._client import Client, connect
+from ._consumer import Consumer
+from ._errors import (
+    AuthenticationFailed,
+    BrokerError,
+    ClosedError,
+    ConnectionFailed,
+    DecodeError,
+    DeliveryError,
+    FailedRecord,
+    ForkedError,
+    GroupActive,
+    NotAuthorized,
+    OffsetsLost,
+    PartitionsLost,
+    TailraceError,
+    TopicExists,
+    UnknownGroup,
+    UnknownTopic,
+)
+from ._options import TopicPartition
+from ._producer import Producer
+from ._records import Batch, Record
+from ._serializers import BYTES, JSON, TEXT, Serializer
+
+__all__ = [
+    "BYTES",
+    "JSON",
+    "TEXT",
+    "AuthenticationFailed",
+    "Batch",
+    "BatchDelivery",
+    "BrokerError",
+    "Client",
+    "ClosedError",
+    "ConnectionFailed",
+    "Consumer",
+    "DecodeError",
+    "Delivery",
+    "DeliveryError",
+    "FailedRecord",
+    "ForkedError",
+    "GroupActive",
+    "GroupState",
+    "GroupSummary",
+    "NotAuthorized",
+    "OffsetsLost",
+    "PartitionsLost",
+    "Position",
+    "Producer",
+    "Record",
+    "Serializer",
+    "TailraceError",
+    "TopicExists",
+    "TopicPartition",
+    "TopicState",
+    "TopicSummary",
+    "UnknownGroup",
+    "UnknownTopic",
+    "connect",
+]
+
+# Tracebacks and reprs then show the names that users import, not those of private modules.
+for _name in __all__:
+    if isinstance(_class := globals()[_name], type) and _class.__module__.startswith("tailrace."):
+        _class.__module__ = __name__
+
+if TYPE_CHECKING:
+    from . import aio as aio
+    from . import sync as sync
+else:
+
+    def __getattr__(name):
+        """Import `sync` and `aio` on first use, so that only asyncio programs load asyncio."""
+        if name in ("aio", "sync"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

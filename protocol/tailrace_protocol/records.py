@@ -8,7 +8,7 @@ import struct
 import zlib
 from collections.abc import Sequence
 from io import BytesIO
-from itertools import compress, islice, repeat
+from itertools import chain, compress, islice, repeat
 from operator import add, itemgetter, lt, sub
 from typing import NamedTuple, TypeAlias, cast
 
@@ -58,6 +58,13 @@ class Records:
         )
 
 
+class Runs(NamedTuple):
+    """Timestamps that seldom change: `times[i]` holds from the record at `starts[i]` on."""
+
+    times: Sequence[int]
+    starts: Sequence[int]
+
+
 class _Columns(NamedTuple):
     """The number columns in stored order. An absent one is empty."""
 
@@ -80,7 +87,7 @@ _FIRST_PER_HEADER_COLUMN = _Columns._fields.index("header_name_lengths")
 def encode_frame(
     values: Sequence[bytes | None],
     *,
-    timestamps: int | Sequence[int],
+    timestamps: int | Sequence[int] | Runs,
     keys: Sequence[bytes | None] | None = None,
     headers: Sequence[Headers] | None = None,
     compressed: bool = False,
@@ -110,7 +117,7 @@ def reencode_frame(like: FrameHeader, records: Records, *, compressed: bool = Fa
 def _encode(
     like: FrameHeader,
     offset_deltas: Sequence[int],
-    timestamps: int | Sequence[int],
+    timestamps: int | Sequence[int] | Runs,
     keys: Sequence[bytes | None] | None,
     values: Sequence[bytes | None],
     headers: Sequence[Headers] | None,
@@ -120,16 +127,10 @@ def _encode(
     if count > MAX_RECORDS:
         raise ValueError(f"a frame holds at most {MAX_RECORDS} records, not {count}")
     for column in (timestamps, keys, headers):
-        if column is not None and not isinstance(column, int) and len(column) != count:
+        if column is not None and not isinstance(column, (int, Runs)) and len(column) != count:
             raise ValueError(f"a column has {len(column)} entries for {count} records")
 
-    if isinstance(timestamps, int):
-        least = greatest = timestamps
-        timestamp_deltas: Sequence[int] = ()
-    else:
-        least, greatest = min(timestamps), max(timestamps)
-        timestamp_deltas = () if least == greatest else list(map(sub, timestamps, repeat(least)))
-
+    least, greatest, timestamp_deltas = _time_column(timestamps, count)
     key_nulls, key_lengths, key_parts = _split(keys or ())
     value_nulls, value_lengths, value_parts = _split(values)
     pairs = [pair for group in headers for pair in group] if headers and any(headers) else []
@@ -177,6 +178,25 @@ def _encode(
     )
     write_header(view, header)
     return Frame(header, view)
+
+
+def _time_column(
+    timestamps: int | Sequence[int] | Runs, count: int
+) -> tuple[int, int, Sequence[int]]:
+    """The least and the greatest timestamp, and each record's distance from the least."""
+    if isinstance(timestamps, int):
+        return timestamps, timestamps, ()
+    times, repeats = timestamps, None
+    if isinstance(times, Runs):
+        lengths = list(map(sub, [*times.starts[1:], count], times.starts))
+        times, repeats = list(compress(times.times, lengths)), filter(None, lengths)
+    least, greatest = min(times), max(times)
+    if least == greatest:
+        return least, greatest, ()
+    deltas = map(sub, times, repeat(least))
+    if repeats:
+        return least, greatest, list(chain.from_iterable(map(repeat, deltas, repeats)))
+    return least, greatest, list(deltas)
 
 
 def _split(items: Sequence[bytes | None]) -> tuple[Sequence[int], Sequence[int], Sequence[bytes]]:

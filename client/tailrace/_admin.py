@@ -1,0 +1,156 @@
+"""The client's calls on topics and groups."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+import attrs
+
+from tailrace_protocol import messages
+from tailrace_protocol.messages import GroupState, GroupSummary, Setting, TopicState
+
+from ._cluster import Cluster
+from ._errors import TopicExists, UnknownTopic
+from ._offsets import check_partition, locate, partitions_of
+from ._options import Place, check_count, check_place
+from ._style import Style
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class TopicSummary:
+    """A topic in brief."""
+
+    name: str
+    partitions: int
+
+
+class Admin:
+    """Each call retries for up to the client's `timeout`, then raises `ConnectionFailed`."""
+
+    def __init__(self, style: Style, cluster: Cluster) -> None:
+        self._style = style
+        self._cluster = cluster
+
+    async def create_topic(
+        self,
+        name: str,
+        *,
+        partitions: int | None = None,
+        settings: Mapping[str, str | int] | None = None,
+        exist_ok: bool = False,
+    ) -> None:
+        """Create a topic. With `exist_ok`, one that exists is left as it is."""
+        request = messages.CreateTopic(name, _partitions(partitions), _settings(settings))
+        if exist_ok:
+            with suppress(TopicExists):
+                await self._call(lambda: self._cluster.ask(request), name)
+        else:
+            await self._call(lambda: self._cluster.ask_once(request), name)
+
+    async def list_topics(self) -> list[TopicSummary]:
+        """The topics that the user may see, by name."""
+        routes = await self._call(lambda: self._cluster.ask(messages.Metadata(None)))
+        topics = (TopicSummary(route.name, len(route.leaders)) for route in routes.topics)
+        return sorted(topics, key=lambda topic: topic.name)
+
+    async def describe_topic(self, name: str) -> TopicState:
+        """A topic's settings, and the extent of each partition."""
+        return await self._call(lambda: self._cluster.ask(messages.DescribeTopic(name)), name)
+
+    async def alter_topic(
+        self,
+        name: str,
+        *,
+        partitions: int | None = None,
+        settings: Mapping[str, str | int | None] | None = None,
+    ) -> None:
+        """Grow a topic to `partitions`, or change settings. `None` restores a setting's default."""
+        request = messages.AlterTopic(name, _partitions(partitions), _settings(settings))
+        await self._call(lambda: self._cluster.ask(request), name)
+
+    async def delete_topic(self, name: str, *, missing_ok: bool = False) -> None:
+        """Delete a topic, its records and every group's commits on it."""
+        request = messages.DeleteTopic(name)
+        if missing_ok:
+            with suppress(UnknownTopic):
+                await self._call(lambda: self._cluster.ask(request), name)
+        else:
+            await self._call(lambda: self._cluster.ask_once(request), name)
+
+    async def delete_records(self, topic: str, partition: int, *, before: int) -> None:
+        """Remove a partition's records below the offset `before`."""
+        cluster = self._cluster
+
+        async def attempt() -> None:
+            (route,) = await cluster.find([topic])
+            check_partition(topic, partition, len(route.leaders))
+            request = messages.DeleteRecords(route.topic_id, partition, before)
+            await cluster.send(request, route.leaders[partition])
+
+        await self._call(lambda: cluster.retry(attempt), topic)
+
+    async def list_groups(self) -> list[GroupSummary]:
+        """The groups that have members or commits and that the user may see, by name."""
+        return list((await self._call(lambda: self._cluster.ask(messages.ListGroups()))).groups)
+
+    async def describe_group(self, name: str) -> GroupState:
+        """A group's members, commits, lag and latest rebalances."""
+        cluster, request = self._cluster, messages.DescribeGroup(name)
+        return await self._call(
+            lambda: cluster.retry(lambda: cluster.to_group(name, request)), name
+        )
+
+    async def seek_group(
+        self,
+        name: str,
+        topic: str,
+        to: Place,
+        *,
+        partitions: Iterable[int] | None = None,
+        dry_run: bool = False,
+    ) -> dict[int, int]:
+        """Set the commits of a group that has no members, and return each partition's offset."""
+        check_place("to", to)
+        cluster = self._cluster
+        chosen = None if partitions is None else tuple(partitions)
+
+        async def seek() -> dict[int, int]:
+            routes = await cluster.retry(lambda: cluster.find([topic]))
+            positions = tuple((await locate(cluster, partitions_of(routes, chosen), to)).values())
+            if not dry_run:
+                request = messages.SeekGroup(name, positions)
+                await cluster.retry(lambda: cluster.to_group(name, request))
+            return {position.partition: position.offset for position in positions}
+
+        return await self._call(seek, name, topic)
+
+    async def delete_group(self, name: str) -> None:
+        """Delete the commits of a group that has no members."""
+        await self._call(lambda: self._cluster.ask_once(messages.DeleteGroup(name), name), name)
+
+    async def _call(self, function: Callable[[], Awaitable[T]], *names: str) -> T:
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"a topic or group is named by a str, not {name!r}")
+
+        async def started() -> T:
+            await self._cluster.start()
+            return await function()
+
+        self._cluster.check()
+        return await self._style.call(started)
+
+
+def _partitions(count: int | None) -> int | None:
+    if count is not None:
+        check_count("partitions", count)
+    return count
+
+
+def _settings(settings: Mapping[str, str | int | None] | None) -> tuple[Setting, ...]:
+    return tuple(
+        Setting(name, None if value is None else str(value))
+        for name, value in (settings or {}).items()
+    )

@@ -1,0 +1,151 @@
+"""The client, and how a Trio program connects."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import Literal
+
+import trio
+
+from ._admin import Admin
+from ._cluster import Cluster
+from ._consumer import Consumer
+from ._errors import DeliveryError
+from ._options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_TIMEOUT,
+    ClientOptions,
+    ConsumerOptions,
+    Place,
+    ProducerOptions,
+    StartFunction,
+    Tls,
+)
+from ._partitioners import Partitioner
+from ._producer import Producer
+from ._resource import close_after
+from ._serializers import DEFAULT, K, Serializer, V
+from ._style import TRIO
+
+
+class Client(Admin):
+    """A client of one broker, made by `connect`. It reconnects by itself."""
+
+    def producer(
+        self,
+        *,
+        keys: Serializer[K] = DEFAULT,
+        values: Serializer[V] = DEFAULT,
+        partitioner: Partitioner = "crc32",
+        compression: Literal["zlib"] | None = None,
+        batch_bytes: int = 1 << 20,
+        buffer_bytes: int = 32 << 20,
+        delivery_timeout: float = 60,
+        create_topics: bool = True,
+        on_error: Callable[[DeliveryError], object] | None = None,
+    ) -> Producer[K, V]:
+        """A producer for any topics. Leaving its `with` block flushes it."""
+        self._cluster.check()
+        options = ProducerOptions(
+            keys=keys,
+            values=values,
+            partitioner=partitioner,
+            compression=compression,
+            batch_bytes=batch_bytes,
+            buffer_bytes=buffer_bytes,
+            delivery_timeout=delivery_timeout,
+            create_topics=create_topics,
+            on_error=on_error,
+        )
+        return Producer(self._style, self._cluster, options)
+
+    def consumer(
+        self,
+        *topics: str,
+        group: str | None = None,
+        partitions: Iterable[int] | None = None,
+        start: Place | StartFunction = "earliest",
+        until: Literal["end"] | datetime | None = None,
+        keys: Serializer[K] = DEFAULT,
+        values: Serializer[V] = DEFAULT,
+        auto_ack: bool = True,
+        max_unacked: int = 10_000,
+        on_gap: Literal["raise", "skip"] = "raise",
+        prefetch_bytes: int = 16 << 20,
+        commit_interval: float = 1,
+        session_timeout: float = 10,
+        processing_timeout: float = 300,
+    ) -> Consumer[K, V]:
+        """A consumer of `topics`. Leaving its `with` block commits what is done."""
+        self._cluster.check()
+        options = ConsumerOptions(
+            topics=topics,
+            group=group,
+            partitions=None if partitions is None else tuple(partitions),
+            start=start,
+            until=until,
+            keys=keys,
+            values=values,
+            auto_ack=auto_ack,
+            max_unacked=max_unacked,
+            on_gap=on_gap,
+            prefetch_bytes=prefetch_bytes,
+            commit_interval=commit_interval,
+            session_timeout=session_timeout,
+            processing_timeout=processing_timeout,
+        )
+        return Consumer(self._style, self._cluster, options)
+
+    async def _open(self) -> None:
+        self._cluster.check()
+        await self._style.call(self._cluster.start)
+
+    async def _close(self) -> None:
+        cluster = self._cluster
+        was_closed, cluster.closed = cluster.closed, True
+        if not was_closed and not cluster.forked:
+            await self._style.finish(cluster.close, last=True)
+
+
+@asynccontextmanager
+async def opened(client: Client) -> AsyncIterator[Client]:
+    try:
+        await client._open()
+        yield client
+    except BaseException as error:
+        await close_after(error, client._close)
+        raise
+    await client._close()
+
+
+@asynccontextmanager
+async def connect(
+    address: str = DEFAULT_ADDRESS,
+    *,
+    user: str | None = None,
+    password: str | None = None,
+    tls: Tls = False,
+    name: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    close_timeout: float = DEFAULT_TIMEOUT,
+) -> AsyncIterator[Client]:
+    """Connect from Trio. Leaving the block closes the client's producers and consumers.
+
+    `tls` is True to trust the system's authorities, a file of CA certificates, or a context.
+    `name` is shown in the broker's logs and in group descriptions.
+    """
+    cluster = Cluster(ClientOptions(address, user, password, tls, name, timeout, close_timeout))
+    failure = None
+    async with trio.open_nursery() as nursery:
+        cluster.attach(nursery)
+        try:
+            async with opened(Client(TRIO, cluster)) as client:
+                yield client
+        except BaseException as error:  # Raised past the nursery, which would wrap it in a group.
+            failure = error
+        nursery.cancel_scope.shield = True
+    if failure is not None:
+        try:
+            raise failure
+        finally:
+            del failure  # It refers to this frame.

@@ -1,0 +1,73 @@
+"""Settles a producer's batches, and sees to it that no failure goes unnoticed."""
+
+from ._accumulator import Accumulator
+from ._batch import OutgoingBatch, merge_errors
+from ._errors import DeliveryError, logger
+from ._options import ProducerOptions
+from ._style import Style
+
+
+class Ledger:
+    """A failure reaches `wait`, `on_error`, or else both the log and the next flush."""
+
+    def __init__(self, accumulator: Accumulator, options: ProducerOptions, style: Style) -> None:
+        self._accumulator = accumulator
+        self._options = options
+        self._style = style
+        self._unseen: list[OutgoingBatch] = []
+        self._unseen_bytes = 0
+        self._unlisted = 0  # Failed records that there was no room to keep.
+
+    def succeed(self, batch: OutgoingBatch, base_offset: int) -> None:
+        batch.base_offset = base_offset
+        self._settle(batch)
+
+    def fail(self, batch: OutgoingBatch, reason: str) -> None:
+        self._accumulator.withdraw(batch)
+        error = batch.error = batch.failure(reason)
+        if error.records and self._options.on_error:
+            self._style.notify(lambda: self._tell(batch, error))
+        elif error.records:
+            self._keep(batch)
+        self._settle(batch)
+
+    def raise_unseen(self) -> None:
+        """Raise, once, the failures that nobody has been told of."""
+        errors = []
+        while self._unseen:
+            batch = self._unseen.pop()
+            if batch.error and not batch.is_watched:
+                errors.append(batch.error)
+        unlisted, self._unlisted, self._unseen_bytes = self._unlisted, 0, 0
+        if errors:
+            raise merge_errors(errors[::-1], unlisted)
+        if unlisted:
+            raise DeliveryError(f"{unlisted} more records failed, as logged", "unknown", ())
+
+    def _tell(self, batch: OutgoingBatch, error: DeliveryError) -> None:
+        assert self._options.on_error
+        try:
+            self._options.on_error(error)
+        except Exception:
+            logger.exception("on_error raised an exception")
+            self._keep(batch)
+
+    def _keep(self, batch: OutgoingBatch) -> None:
+        if not batch.is_watched:
+            logger.error("%s", batch.error)
+        # A producer that never flushes must not hoard failed records without end.
+        if self._unseen_bytes < self._options.buffer_bytes:
+            self._unseen_bytes += batch.reserved + 1024
+            self._unseen.append(batch)
+        elif not batch.is_watched:
+            self._unlisted += batch.count
+
+    def _settle(self, batch: OutgoingBatch) -> None:
+        batch.frame, batch.settled = None, True
+        window = batch.lane.window
+        while window and window[0].settled:
+            window.popleft()
+        self._accumulator.release(batch)
+        batch.waiters.wake()
+        self._accumulator.callers.wake()
+        self._accumulator.urgency.sender.wake()

@@ -1,0 +1,196 @@
+"""The arguments of `connect`, `producer` and `consumer`, checked before anything starts."""
+
+import os
+import ssl
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import attrs
+
+from ._errors import DeliveryError
+from ._partitioners import Partitioner
+from ._serializers import Serializer
+
+DEFAULT_ADDRESS = "127.0.0.1:7450"
+DEFAULT_TIMEOUT = 10.0
+_DEFAULT_PORT = 7450
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_LONGEST_SECONDS = 2**32 // 1000  # Durations travel as 32-bit counts of milliseconds.
+
+
+class TopicPartition(NamedTuple):
+    """Names a partition. Equal to the plain tuple `(topic, partition)`."""
+
+    topic: str
+    partition: int
+
+
+Tls: TypeAlias = bool | str | os.PathLike[str] | ssl.SSLContext
+Offsets: TypeAlias = (
+    Mapping[int, int] | Mapping[tuple[str, int], int] | Mapping[TopicPartition, int]
+)
+Place: TypeAlias = Literal["earliest", "latest"] | datetime | int | Offsets
+StartFunction: TypeAlias = Callable[[list[TopicPartition]], Offsets | Awaitable[Offsets]]
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(text: str) -> Address:
+    host, colon, port = str(text).strip().rpartition(":")
+    if not colon or port.endswith("]"):
+        host, port = host + colon + port, str(_DEFAULT_PORT)
+    bracketed = host.startswith("[") and host.endswith("]")
+    host = host[1:-1] if bracketed else host
+    if (
+        not isinstance(text, str)
+        or not host
+        or any(character in host for character in ("/@, " if bracketed else "/@, :[]"))
+        or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536)
+    ):
+        raise ValueError(
+            f"{text!r} is not a broker's address; write HOST:PORT, such as {DEFAULT_ADDRESS} or "
+            f"[::1]:{_DEFAULT_PORT}"
+        )
+    return Address(host, int(port))
+
+
+def milliseconds(time: datetime) -> int:
+    if time.utcoffset() is None:
+        raise ValueError(
+            f"the time {time} has no time zone; give it one, or call its .astimezone() for local"
+        )
+    return (time - _EPOCH) // timedelta(milliseconds=1)
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+
+
+def check_place(name: str, place: object) -> None:
+    if isinstance(place, datetime):
+        milliseconds(place)
+    elif isinstance(place, Mapping):
+        for offset in place.values():
+            check_count(f"an offset in {name}", offset, 0)
+    elif type(place) is not int and place not in ("earliest", "latest"):
+        raise ValueError(
+            f"{name} must be 'earliest', 'latest', a datetime, an offset or a mapping of "
+            f"partitions to offsets, not {place!r}"
+        )
+
+
+def _count(_: object, field: "attrs.Attribute[int]", value: int) -> None:
+    check_count(field.name, value)
+
+
+def _seconds(_: object, field: "attrs.Attribute[float]", value: float) -> None:
+    if not isinstance(value, int | float) or not 0.001 <= value <= _LONGEST_SECONDS:
+        raise ValueError(
+            f"{field.name} must be seconds, from 0.001 to {_LONGEST_SECONDS}, not {value!r}"
+        )
+
+
+def _one_of(*choices: object, or_function: bool = False) -> Any:
+    def check(_: object, field: "attrs.Attribute[object]", value: object) -> None:
+        if value not in choices and not (or_function and callable(value)):
+            allowed = [*map(repr, choices), *["a function"] * or_function]
+            raise ValueError(f"{field.name} must be {' or '.join(allowed)}, not {value!r}")
+
+    return check
+
+
+def _serializer(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if not isinstance(value, Serializer):
+        raise TypeError(
+            f"{field.name} must be tailrace.BYTES, TEXT, JSON or a Serializer(encode, decode), "
+            f"not {value!r}"
+        )
+
+
+def _tls_context(tls: Tls) -> ssl.SSLContext | None:
+    if isinstance(tls, ssl.SSLContext):
+        return tls
+    if tls is False or tls is None:
+        return None
+    if tls == "":  # An empty setting must not quietly mean either "no TLS" or "any authority".
+        raise ValueError("tls is an empty path; give True, False or a file of CA certificates")
+    try:
+        return ssl.create_default_context(cafile=None if tls is True else tls)
+    except OSError as error:
+        raise ValueError(f"cannot load CA certificates from {tls}: {error.strerror}") from None
+
+
+def _client_name(name: str | None) -> str:
+    program = os.path.basename(sys.argv[0] if sys.argv else "").lstrip("-") or "python"
+    return "".join(filter(str.isprintable, program))[:40] if name is None else name
+
+
+@attrs.frozen
+class ClientOptions:
+    address: Address = attrs.field(converter=parse_address)
+    user: str | None
+    password: str | None = attrs.field(repr=False)
+    tls: ssl.SSLContext | None = attrs.field(converter=_tls_context)
+    name: str = attrs.field(converter=_client_name)
+    timeout: float = attrs.field(validator=_seconds)
+    close_timeout: float = attrs.field(validator=_seconds)
+
+    def __attrs_post_init__(self) -> None:
+        if (self.user is None) != (self.password is None):
+            raise ValueError("give both user and password, or neither")
+
+
+@attrs.frozen
+class ProducerOptions:
+    keys: Serializer[Any] = attrs.field(validator=_serializer)
+    values: Serializer[Any] = attrs.field(validator=_serializer)
+    partitioner: Partitioner = attrs.field(validator=_one_of("crc32", "murmur2", or_function=True))
+    compression: Literal["zlib"] | None = attrs.field(validator=_one_of(None, "zlib"))
+    batch_bytes: int = attrs.field(validator=_count)
+    buffer_bytes: int = attrs.field(validator=_count)
+    delivery_timeout: float = attrs.field(validator=_seconds)
+    create_topics: bool
+    on_error: Callable[[DeliveryError], object] | None = attrs.field(
+        validator=_one_of(None, or_function=True)
+    )
+
+
+@attrs.frozen
+class ConsumerOptions:
+    topics: tuple[str, ...]
+    group: str | None
+    partitions: tuple[int, ...] | None
+    start: Place | StartFunction
+    until: Literal["end"] | datetime | None
+    keys: Serializer[Any] = attrs.field(validator=_serializer)
+    values: Serializer[Any] = attrs.field(validator=_serializer)
+    auto_ack: bool
+    max_unacked: int = attrs.field(validator=_count)
+    on_gap: Literal["raise", "skip"] = attrs.field(validator=_one_of("raise", "skip"))
+    prefetch_bytes: int = attrs.field(validator=_count)
+    commit_interval: float = attrs.field(validator=_seconds)
+    session_timeout: float = attrs.field(validator=_seconds)
+    processing_timeout: float = attrs.field(validator=_seconds)
+
+    def __attrs_post_init__(self) -> None:
+        if not self.topics or not all(isinstance(topic, str) for topic in self.topics):
+            raise TypeError("name one or more topics, as in consumer('orders', 'refunds')")
+        if self.partitions is not None and self.group is not None:
+            raise ValueError("a group assigns the partitions; give group or partitions, not both")
+        if self.partitions == ():
+            raise ValueError("partitions is empty; leave it out to read them all")
+        if not callable(self.start):
+            check_place("start", self.start)
+        if isinstance(self.until, datetime):
+            milliseconds(self.until)
+        elif self.until not in (None, "end"):
+            raise ValueError(f"until must be None, 'end' or a datetime, not {self.until!r}")

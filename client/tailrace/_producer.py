@@ -1,0 +1,139 @@
+"""The producer as its caller sees it."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from time import monotonic
+from typing import Any, Generic
+
+from trio.lowlevel import checkpoint_if_cancelled
+
+from ._accumulator import Accumulator
+from ._batch import BatchDelivery, Delivery, Position
+from ._cluster import Cluster
+from ._columns import AnyHeaders
+from ._ledger import Ledger
+from ._options import ProducerOptions
+from ._resource import Resource
+from ._sender import Sender
+from ._serializers import K, V
+from ._style import Style
+
+
+class Producer(Resource, Generic[K, V]):
+    """Sends records, each stored once and in the order sent to its partition.
+
+    Made by `Client.producer`. Any number of tasks may share it.
+    """
+
+    def __init__(self, style: Style, cluster: Cluster, options: ProducerOptions) -> None:
+        self._accumulator = Accumulator(options, style)
+        self._ledger = Ledger(self._accumulator, options, style)
+        self._sender = Sender(cluster, options, self._accumulator, self._ledger)
+        super().__init__(style, cluster, self._sender)
+
+    @property
+    def max_record_bytes(self) -> int:
+        """The most that a key, value and headers may add up to, or 0 before the first use.
+
+        Each header counts 16 bytes beyond its name and value.
+        """
+        return self._accumulator.max_record_bytes
+
+    async def send(
+        self,
+        topic: str,
+        value: V | None,
+        *,
+        key: K | None = None,
+        headers: AnyHeaders | None = None,
+        partition: int | None = None,
+        timestamp: int | datetime | None = None,
+    ) -> Delivery:
+        """Queue a record, waiting only for room in the buffer or for a new topic's route.
+
+        If this raises or is cancelled, the record was not queued.
+        """
+        accumulator = self._accumulator
+        if monotonic() >= accumulator.tick_ends:
+            await self._prepare(topic)
+        elif self._polls_cancellation:
+            await checkpoint_if_cancelled()
+        delivery: Delivery = accumulator.add(
+            topic, value, key, headers, partition, timestamp
+        ) or await self._send_slowly(topic, value, key, headers, partition, timestamp)
+        return delivery
+
+    async def send_and_wait(
+        self,
+        topic: str,
+        value: V | None,
+        *,
+        key: K | None = None,
+        headers: AnyHeaders | None = None,
+        partition: int | None = None,
+        timestamp: int | datetime | None = None,
+    ) -> Position:
+        """Send a record and wait until it is stored. If cancelled, it may still be sent."""
+        if self._polls_cancellation:
+            await checkpoint_if_cancelled()
+        delivery: Delivery = await self._send_slowly(
+            topic, value, key, headers, partition, timestamp
+        )
+        return await delivery.wait()
+
+    async def send_batch(
+        self,
+        topic: str,
+        values: Iterable[V | None],
+        *,
+        keys: Iterable[K | None] | None = None,
+        partition: int | None = None,
+    ) -> BatchDelivery:
+        """Queue many records at far less cost than `send`: all, or none if this raises."""
+        await self._prepare(topic)
+        delivery = self._accumulator.add_many(topic, values, keys, partition)
+        if delivery is None:
+            raise self._sender.closed_error()
+        return delivery
+
+    async def flush(self) -> None:
+        """Wait until every record sent so far is settled.
+
+        Raises `DeliveryError` for failures that neither a `wait` nor `on_error` has seen.
+        """
+        if self._cluster.forked:
+            self._cluster.check()
+        accumulator = self._accumulator
+        mark = accumulator.mark()
+        if accumulator.retired < mark:
+            accumulator.urgency.ask()
+            await self._style.wait(accumulator.callers, lambda: accumulator.retired >= mark)
+        else:
+            await self._style.pause()
+        self._ledger.raise_unseen()
+
+    async def _send_slowly(self, topic: str, *record: Any) -> Any:
+        delivery = None
+        while delivery is None:
+            await self._prepare(topic, pause=False)
+            delivery = self._accumulator.add(topic, *record)
+        return delivery
+
+    async def _prepare(self, topic: str, *, pause: bool = True) -> None:
+        """All that `send` leaves out for speed: done once a tick, or when a record does not fit."""
+        accumulator = self._accumulator
+        if pause:
+            await self._style.pause()
+        await self._start()
+        if accumulator.closed:
+            raise self._sender.closed_error()
+        if topic not in accumulator.topics:
+            if not isinstance(topic, str):
+                raise TypeError(f"the topic must be a str, not {type(topic).__name__}")
+            await self._style.call(lambda: self._sender.learn(topic))
+        if not accumulator.has_room():
+            accumulator.urgency.ask()
+            await self._style.wait(
+                accumulator.callers, lambda: accumulator.has_room() or accumulator.closed
+            )
+        accumulator.tick()

@@ -1,0 +1,326 @@
+"""The producer's engine: it numbers batches, sends them, and retries them in order."""
+
+import math
+import time
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial as bind
+
+import trio
+
+from tailrace_protocol.errors import ErrorCode
+from tailrace_protocol.frame import NO_PRODUCER, SEQUENCE_MODULUS
+from tailrace_protocol.messages import (
+    PRODUCER_WINDOW,
+    NewProducer,
+    Produce,
+    ProduceBatch,
+    Produced,
+    TopicRoute,
+)
+
+from ._accumulator import Accumulator
+from ._batch import Lane, OutgoingBatch
+from ._cluster import ROUTE_REFRESH, Cluster, Pool
+from ._connection import Connection
+from ._errors import BrokerError, ClosedError, TailraceError, broker_error
+from ._ledger import Ledger
+from ._options import ProducerOptions
+from ._style import TICK, TRIO
+from ._tasks import Backoff, Tasks
+
+# A batch that could still grow is sent only while fewer requests than this are unanswered. So an
+# idle producer sends at once, and a busy one builds batches for as long as the broker takes.
+_EAGER_REQUESTS = 2
+# Each batch has a fixed cost on both sides. Unless a caller waits, this many seconds pass for each
+# one that was sent unfilled, so that a stream spread over many partitions still forms batches.
+_PACE = 0.0002
+_LONGEST_PAUSE = 0.25
+_REQUEST_BYTES = 4 << 20
+_BATCH_FIELD_BYTES = 128
+
+_MOVED = {ErrorCode.NOT_LEADER.name, ErrorCode.UNKNOWN_TOPIC.name}
+_MAYBE_STORED = {
+    ErrorCode.INTERNAL.name,
+    ErrorCode.STORAGE_FAILED.name,
+    ErrorCode.STALE_SEQUENCE.name,
+}
+
+
+class Sender:
+    """After any failure in a lane, nothing more of it is sent until all its replies are in.
+
+    Its window is then sent again from the oldest, and the broker drops what it already has.
+    """
+
+    def __init__(
+        self, cluster: Cluster, options: ProducerOptions, accumulator: Accumulator, ledger: Ledger
+    ) -> None:
+        self._failure: Exception | None = None
+        self._cluster = cluster
+        self._options = options
+        self._accumulator = accumulator
+        self._ledger = ledger
+        self._pool = Pool(cluster)
+        self._tasks: Tasks | None = None
+        self._producer_id = NO_PRODUCER
+        self._unanswered = 0
+        self._paused_until = 0.0
+        self._resend: dict[Lane, None] = {}
+        self._troubled: set[Lane] = set()  # Those with no success since their last failure.
+        self._resend_at = 0.0
+        self._stale: set[str] = set()
+        self._backoff = Backoff("the producer")
+        self._problem: TailraceError | None = None
+
+    async def start(self) -> None:
+        await self._cluster.start()
+        if self._tasks is None and not self._accumulator.closed:
+            self._cluster.check()
+            self._cluster.parts[self] = None
+            self._accumulator.set_limits(self._cluster.welcome)
+            self._tasks = Tasks(self._cluster.nursery, self._crash)
+            for task in self._pump, self._expire, self._refresh:
+                self._tasks.spawn(task)
+
+    async def learn(self, topic: str) -> None:
+        """Find a topic, or raise why it cannot be produced to."""
+
+        async def attempt() -> None:
+            (route,) = await self._cluster.find([topic], create=self._options.create_topics)
+            await self._connect(route.leaders[0])
+            self._adopt(route)
+
+        await self._cluster.retry(attempt)
+
+    async def close(self, deadline: float) -> None:
+        accumulator = self._accumulator
+        accumulator.close()
+        accumulator.urgency.sender.wake()
+        try:
+            timeout = deadline - trio.current_time()
+            await TRIO.wait(accumulator.callers, lambda: not accumulator.pending, timeout)
+        finally:
+            self._give_up(self._explain("the producer was closed first"))
+        self._ledger.raise_unseen()
+
+    def interrupt(self) -> None:
+        self._accumulator.tick_ends = 0
+
+    def closed_error(self) -> Exception:
+        return self._failure or ClosedError("the producer is closed")
+
+    def _crash(self, error: Exception) -> None:
+        self._failure = error
+        self._accumulator.close()
+        self._give_up(f"the producer failed with {error!r}")
+
+    def _give_up(self, reason: str) -> None:
+        self._cluster.parts.pop(self, None)
+        if self._tasks:
+            self._tasks.cancel()
+        self._fail_all(reason)
+        self._pool.close()
+
+    def _fail_all(self, reason: str, topic: str | None = None, first_partition: int = 0) -> None:
+        for batch in self._accumulator.snapshot():
+            lane = batch.lane
+            if not batch.settled and topic in (None, lane.topic):  # noqa: SIM102
+                if lane.partition >= first_partition:
+                    self._ledger.fail(batch, reason)
+
+    def _explain(self, reason: str) -> str:
+        problem = self._problem or f"the broker at {self._cluster.options.address} did not answer"
+        return f"{reason} ({problem})"
+
+    async def _expire(self) -> None:
+        timeout = self._options.delivery_timeout
+        pending = self._accumulator.pending
+        while True:
+            await trio.sleep(max(pending[0].deadline - time.monotonic(), 0) if pending else timeout)
+            while pending and pending[0].deadline <= time.monotonic():
+                reason = self._explain(f"the delivery_timeout of {timeout:g} s ran out")
+                self._ledger.fail(pending[0], reason)
+
+    async def _refresh(self) -> None:
+        """Notice added partitions."""
+        while True:
+            await trio.sleep(ROUTE_REFRESH)
+            if topics := list(self._accumulator.topics):
+                with suppress(TailraceError):  # Sending meets the same trouble, and reports it.
+                    for route in await self._cluster.look_up(topics):
+                        if not route.failure:
+                            self._adopt(route)
+
+    def _adopt(self, route: TopicRoute) -> None:
+        self._accumulator.set_limits(self._cluster.welcome)
+        self._accumulator.set_partitions(route.name, len(route.leaders))
+
+    async def _connect(self, leader: int) -> Connection:
+        connection = await self._pool.connect(leader)
+        if self._producer_id == NO_PRODUCER:
+            reply = await connection.request(NewProducer())
+            if self._producer_id == NO_PRODUCER:
+                self._producer_id = reply.producer_id
+        return connection
+
+    async def _pump(self) -> None:
+        urgency = self._accumulator.urgency
+        while True:
+            now = time.monotonic()
+            timer = min((at for at in (self._paused_until, self._resend_at) if at > now), default=0)
+            timeout = timer - now if timer else math.inf
+            resend_at = self._resend_at
+            await TRIO.wait(
+                urgency.sender,
+                lambda resend_at=resend_at: self._resend_at != resend_at or self._due(),  # type: ignore[misc]
+                timeout,
+            )
+            try:
+                await self._send_due()
+            except TailraceError as error:
+                self._problem = error
+                if error.retriable:
+                    self._stale.update(self._accumulator.topics)  # A leader may have moved.
+                    await self._backoff.pause(error)
+                else:
+                    self._fail_all(str(error))
+
+    def _may_send_partial(self) -> bool:
+        return self._unanswered < _EAGER_REQUESTS and (
+            self._accumulator.urgency.wanted or time.monotonic() >= self._paused_until
+        )
+
+    def _due(self) -> list[Lane]:
+        lanes = [
+            lane
+            for lane in self._accumulator.lanes(partial=self._may_send_partial())
+            if len(lane.window) < PRODUCER_WINDOW and lane not in self._resend
+        ]
+        if self._resend and time.monotonic() >= self._resend_at:
+            lanes += (lane for lane in self._resend if not any(b.in_flight for b in lane.window))
+        return lanes
+
+    async def _send_due(self) -> None:
+        lanes = self._due()
+        if lanes and self._stale:
+            await self._reroute()
+        by_leader: dict[int, list[Lane]] = defaultdict(list)
+        for lane in lanes:
+            leaders = self._cluster.routes[lane.topic].leaders
+            if lane.partition < len(leaders):
+                by_leader[leaders[lane.partition]].append(lane)
+            else:
+                reason = "the topic was created again with fewer partitions"
+                self._fail_all(reason, lane.topic, len(leaders))
+                self._resend.pop(lane, None)
+        partial = self._may_send_partial()
+        for leader, own in by_leader.items():
+            self._dispatch(await self._connect(leader), own, partial)
+        if partial and lanes:
+            urgency = self._accumulator.urgency
+            was_wanted, urgency.wanted = urgency.wanted, False
+            if was_wanted and self._accumulator.lanes(partial=True):
+                urgency.wanted = True
+
+    async def _reroute(self) -> None:
+        busy = {batch.lane.topic for batch in self._accumulator.snapshot() if not batch.settled}
+        stale = self._stale & busy  # An idle topic that was deleted is not to be created again.
+        for route in await self._cluster.look_up(stale, create=self._options.create_topics):
+            if not route.failure:
+                self._adopt(route)
+            elif route.failure.retriable:
+                raise broker_error(route.failure)
+            else:
+                self._fail_all(route.failure.message, route.name)
+        self._stale.clear()
+
+    def _dispatch(self, connection: Connection, lanes: list[Lane], partial: bool) -> None:
+        limit = min(_REQUEST_BYTES, connection.welcome.max_request_bytes)
+        batches: list[OutgoingBatch] = []
+        parts: list[ProduceBatch] = []
+        size = 0
+        for lane in lanes:
+            topic_id = self._cluster.routes[lane.topic].topic_id
+            for batch in self._next_batches(lane, partial):
+                assert batch.frame
+                frame = batch.frame.data
+                size += len(frame) + _BATCH_FIELD_BYTES
+                if batches and size > limit:
+                    self._submit(connection, batches, parts)
+                    batches, parts, size = [], [], len(frame) + _BATCH_FIELD_BYTES
+                batch.in_flight = True
+                batches.append(batch)
+                parts.append(ProduceBatch(topic_id, lane.partition, batch is lane.window[0], frame))
+        if batches:
+            self._submit(connection, batches, parts)
+        if partial and (pause := _PACE * len(lanes)) > TICK:
+            self._paused_until = time.monotonic() + min(pause, _LONGEST_PAUSE)
+
+    def _next_batches(self, lane: Lane, partial: bool) -> list[OutgoingBatch]:
+        batches = []
+        if lane in self._resend:
+            if any(batch.in_flight for batch in lane.window):
+                return []
+            del self._resend[lane]
+            batches = [batch for batch in lane.window if not batch.settled]
+        while len(lane.window) < PRODUCER_WINDOW and lane.queue:
+            batch = self._accumulator.take(lane, partial=partial)
+            if batch is None:
+                break
+            if not batch.values:  # Ctrl-C came between opening it and its first record.
+                self._ledger.succeed(batch, -1)
+                continue
+            batch.encode(
+                compressed=self._options.compression is not None,
+                producer_id=self._producer_id,
+                sequence=lane.next_sequence,
+            )
+            lane.next_sequence = (lane.next_sequence + batch.count) % SEQUENCE_MODULUS
+            lane.window.append(batch)
+            batches.append(batch)
+        return batches
+
+    def _submit(
+        self, connection: Connection, batches: list[OutgoingBatch], parts: list[ProduceBatch]
+    ) -> None:
+        self._unanswered += 1
+        connection.submit(Produce(tuple(parts)), bind(self._on_reply, batches))
+
+    def _on_reply(self, batches: list[OutgoingBatch], reply: Produced | TailraceError) -> None:
+        self._unanswered -= 1
+        for batch in batches:
+            batch.in_flight = False
+        if isinstance(reply, TailraceError):
+            for batch in batches:
+                self._on_failure(batch, reply)
+        else:
+            for batch, result in zip(batches, reply.results, strict=True):
+                if result.failure:
+                    self._on_failure(batch, broker_error(result.failure))
+                elif not batch.settled:
+                    self._troubled.discard(batch.lane)
+                    self._ledger.succeed(batch, result.base_offset)
+            if not self._troubled:
+                self._problem = None
+                self._backoff.reset()
+        self._accumulator.urgency.sender.wake()
+
+    def _on_failure(self, batch: OutgoingBatch, error: TailraceError) -> None:
+        if batch.settled:
+            return
+        code = error.code if isinstance(error, BrokerError) else None
+        if code is None or code in _MAYBE_STORED:
+            batch.in_doubt = True
+        if code in _MOVED:
+            self._stale.add(batch.lane.topic)
+        elif not error.retriable:
+            self._ledger.fail(batch, str(error))
+            return
+        self._resend[batch.lane] = None
+        self._troubled.add(batch.lane)
+        # Out of sequence only echoes the failure of an earlier batch, which says more.
+        if code != ErrorCode.OUT_OF_SEQUENCE.name or self._problem is None:
+            self._problem = error
+        if (now := time.monotonic()) >= self._resend_at:
+            self._resend_at = now + TICK + self._backoff.after(self._problem)

@@ -1,0 +1,127 @@
+"""What differs between Trio, asyncio and threads: how a caller waits, and how it reaches Trio.
+
+The network side of the client (the engine) always runs on Trio. What callers touch is written
+once, as coroutines over a `Style`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from threading import get_ident
+from typing import TypeAlias, TypeVar
+
+import trio
+
+T = TypeVar("T")
+Wake: TypeAlias = Callable[[], object]
+Sleep: TypeAlias = Callable[[float], Awaitable[None]]
+
+# How long a caller that never has to wait may keep its event loop to itself, in seconds.
+TICK = 0.001
+
+
+class Waiters(set[Wake]):
+    """Those who wait for something to change. Each operation is atomic, so any thread may wake."""
+
+    __slots__ = ()
+
+    def wake(self) -> None:
+        while self:
+            try:
+                wake = self.pop()
+            except KeyError:
+                return
+            wake()
+
+
+class Style(ABC):
+    """One way of calling the client."""
+
+    # Whether cancellation has to be asked for. In asyncio it can arrive only at a suspension.
+    polls_cancellation = False
+
+    @abstractmethod
+    def now(self) -> float:
+        """The clock that `wait` goes by."""
+
+    @abstractmethod
+    def alarm(self) -> tuple[Wake, Sleep]:
+        """A function for any thread to call once, and a sleep which that call ends."""
+
+    @abstractmethod
+    async def pause(self) -> None:
+        """Let the caller's other tasks run."""
+
+    @abstractmethod
+    async def call(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Run a function in the engine. Cancelling the caller cancels it."""
+
+    @abstractmethod
+    async def finish(self, function: Callable[[], Awaitable[None]], *, last: bool = False) -> None:
+        """Run a function in the engine even if cancelled. After the `last`, the engine ends."""
+
+    def notify(self, callback: Callable[[], None]) -> None:
+        """From the engine, run the application's callback where it expects to be run."""
+        callback()
+
+    async def wait(
+        self, waiters: Waiters, ready: Callable[[], object], timeout: float = math.inf
+    ) -> bool:
+        """Wait until `ready()`, which is tried whenever `waiters` are woken. False on a timeout."""
+        deadline = timeout if timeout == math.inf else self.now() + timeout
+        while not ready():
+            if timeout <= 0:
+                return False
+            wake, sleep = self.alarm()
+            waiters.add(wake)
+            try:
+                if ready():  # Another thread may have come by before `wake` was there.
+                    break
+                await sleep(timeout)
+            finally:
+                waiters.discard(wake)
+            if timeout != math.inf:
+                timeout = deadline - self.now()
+        return True
+
+
+class TrioStyle(Style):
+    """The caller is a task beside the engine's own, which wait this way too."""
+
+    polls_cancellation = True
+
+    def now(self) -> float:
+        return trio.current_time()
+
+    def alarm(self) -> tuple[Wake, Sleep]:
+        event, token, thread = trio.Event(), trio.lowlevel.current_trio_token(), get_ident()
+
+        def wake() -> None:
+            if get_ident() == thread:
+                event.set()
+            else:
+                with suppress(trio.RunFinishedError):
+                    token.run_sync_soon(event.set)
+
+        async def sleep(timeout: float) -> None:
+            if timeout == math.inf:  # A cancel scope costs as much as the rest of the wait.
+                await event.wait()
+            else:
+                with trio.move_on_after(timeout):
+                    await event.wait()
+
+        return wake, sleep
+
+    async def pause(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    async def call(self, function: Callable[[], Awaitable[T]]) -> T:
+        return await function()
+
+    async def finish(self, function: Callable[[], Awaitable[None]], *, last: bool = False) -> None:
+        with trio.CancelScope(shield=True):
+            await function()
+
+
+TRIO = TrioStyle()

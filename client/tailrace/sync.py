@@ -1,0 +1,293 @@
+"""The client for ordinary programs: the same calls without `await`, safe to share among threads.
+
+Each object starts on first use, and is closed by `with`, by `close()`, or when the program exits.
+"""
+
+import atexit
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from time import monotonic
+from types import TracebackType
+from typing import Generic, Literal, Self, TypedDict, Unpack
+
+from . import _batch, _client, _consumer, _producer
+from ._batch import Position, Receipt
+from ._blocking import BlockingStyle, blocking, run
+from ._cluster import Cluster
+from ._columns import AnyHeaders
+from ._errors import DeliveryError, logger
+from ._options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_TIMEOUT,
+    ClientOptions,
+    Place,
+    StartFunction,
+    Tls,
+    TopicPartition,
+)
+from ._partitioners import Partitioner
+from ._records import Batch, Record
+from ._resource import Resource, close_after
+from ._serializers import DEFAULT, K, Serializer, V
+
+__all__ = ["BatchDelivery", "Client", "Consumer", "Delivery", "Producer", "connect"]
+
+
+class Delivery(Receipt):
+    """A record that was accepted by `send`. It is sent whether or not anyone waits."""
+
+    __slots__ = ()
+
+    def wait(self) -> Position:
+        """Wait until the broker has stored the record, or raise `DeliveryError`."""
+        return run(self._position())
+
+
+class BatchDelivery:
+    """The records that were accepted by one `send_batch`."""
+
+    def __init__(self, inner: _batch.BatchDelivery) -> None:
+        self._inner = inner
+
+    def wait(self) -> Sequence[Position]:
+        """Each record's position, in the order given. Raises `DeliveryError` if any failed."""
+        return run(self._inner.wait())
+
+
+class _Shell:
+    _inner: Resource
+
+    def __enter__(self) -> Self:
+        run(self._inner.__aenter__())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        run(self._inner.__aexit__(kind, error, traceback))
+
+    def close(self) -> None:
+        """Flush or commit, for at most the client's `close_timeout`."""
+        run(self._inner.aclose())
+
+
+class Producer(_Shell, Generic[K, V]):
+    """See `tailrace.Producer`. Each thread's records to a partition keep their order."""
+
+    _inner: _producer.Producer[K, V]
+
+    def __init__(self, inner: _producer.Producer[K, V]) -> None:
+        self._inner = inner
+        self._accumulator = inner._accumulator
+        self._accumulator.receipt = Delivery
+
+    @property
+    def max_record_bytes(self) -> int:
+        """The most that a key, value and headers may add up to, or 0 before the first use."""
+        return self._inner.max_record_bytes
+
+    def send(
+        self,
+        topic: str,
+        value: V | None,
+        *,
+        key: K | None = None,
+        headers: AnyHeaders | None = None,
+        partition: int | None = None,
+        timestamp: int | datetime | None = None,
+    ) -> Delivery:
+        """Queue a record, waiting only for room in the buffer or for a new topic's route."""
+        accumulator = self._accumulator
+        if monotonic() >= accumulator.tick_ends:
+            run(self._inner._prepare(topic))
+        delivery: Delivery = accumulator.add(
+            topic, value, key, headers, partition, timestamp
+        ) or run(self._inner._send_slowly(topic, value, key, headers, partition, timestamp))
+        return delivery
+
+    def send_and_wait(
+        self,
+        topic: str,
+        value: V | None,
+        *,
+        key: K | None = None,
+        headers: AnyHeaders | None = None,
+        partition: int | None = None,
+        timestamp: int | datetime | None = None,
+    ) -> Position:
+        """Send a record and wait until it is stored."""
+        return self.send(
+            topic, value, key=key, headers=headers, partition=partition, timestamp=timestamp
+        ).wait()
+
+    def send_batch(
+        self,
+        topic: str,
+        values: Iterable[V | None],
+        *,
+        keys: Iterable[K | None] | None = None,
+        partition: int | None = None,
+    ) -> BatchDelivery:
+        """Queue many records at far less cost than `send`: all, or none if this raises."""
+        inner = self._inner.send_batch(topic, values, keys=keys, partition=partition)
+        return BatchDelivery(run(inner))
+
+    flush = blocking(_producer.Producer.flush)
+
+
+class Consumer(_Shell, Generic[K, V]):
+    """See `tailrace.Consumer`. Threads may share one that has `auto_ack=False`."""
+
+    _inner: _consumer.Consumer[K, V]
+
+    def __init__(self, inner: _consumer.Consumer[K, V]) -> None:
+        self._inner = inner
+        self._inbox = inner._inbox
+
+    @property
+    def assignment(self) -> list[TopicPartition]:
+        """The partitions that it reads now."""
+        return self._inner.assignment
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Record[K, V]:
+        inbox = self._inbox
+        if monotonic() < inbox.tick_ends:
+            try:
+                return inbox.hand.popleft()
+            except IndexError:
+                pass
+        if record := run(self._inner._read(inbox.next_record)):
+            return record
+        raise StopIteration
+
+    def poll(self, timeout: float) -> Record[K, V] | None:
+        """The next record, or None after `timeout` seconds without one or at the end."""
+        return run(self._inner._read(self._inbox.next_record, timeout))
+
+    def batches(
+        self, max_records: int = _consumer.DEFAULT_BATCH_RECORDS, max_wait: float = 0
+    ) -> Iterator[Batch[K, V]]:
+        """Iterate by batches, waiting up to `max_wait` seconds for each to fill."""
+        batches = self._inner.batches(max_records, max_wait)
+        return iter(lambda: run(batches._next()), None)
+
+    def ack(self, item: Record[K, V] | Batch[K, V], /) -> None:
+        """Mark a record or a batch as done, in any order and from any thread."""
+        self._inner.ack(item)
+
+    def stop(self) -> None:
+        """End iteration at its next step. Safe from any thread, and from a signal handler."""
+        self._inner.stop()
+
+    commit = blocking(_consumer.Consumer.commit)
+
+
+class _ProducerArguments(TypedDict, total=False):
+    partitioner: Partitioner
+    compression: Literal["zlib"] | None
+    batch_bytes: int
+    buffer_bytes: int
+    delivery_timeout: float
+    create_topics: bool
+    on_error: Callable[[DeliveryError], object] | None
+
+
+class _ConsumerArguments(TypedDict, total=False):
+    group: str | None
+    partitions: Iterable[int] | None
+    start: Place | StartFunction
+    until: Literal["end"] | datetime | None
+    auto_ack: bool
+    max_unacked: int
+    on_gap: Literal["raise", "skip"]
+    prefetch_bytes: int
+    commit_interval: float
+    session_timeout: float
+    processing_timeout: float
+
+
+class Client:
+    """See `tailrace.Client`. Made by `connect`."""
+
+    def __init__(self, inner: _client.Client) -> None:
+        self._inner = inner
+        atexit.register(self._close_at_exit)
+
+    def __enter__(self) -> Self:
+        try:
+            run(self._inner._open())
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        atexit.unregister(self._close_at_exit)
+        run(close_after(error, self._inner._close))
+
+    def close(self) -> None:
+        """Close its producers and consumers, within `close_timeout`, and end its thread."""
+        self.__exit__(None, None, None)
+
+    def producer(
+        self,
+        *,
+        keys: Serializer[K] = DEFAULT,
+        values: Serializer[V] = DEFAULT,
+        **options: Unpack[_ProducerArguments],
+    ) -> Producer[K, V]:
+        """A producer for any topics, with the arguments of `tailrace.Client.producer`."""
+        return Producer(self._inner.producer(keys=keys, values=values, **options))
+
+    def consumer(
+        self,
+        *topics: str,
+        keys: Serializer[K] = DEFAULT,
+        values: Serializer[V] = DEFAULT,
+        **options: Unpack[_ConsumerArguments],
+    ) -> Consumer[K, V]:
+        """A consumer of `topics`, with the arguments of `tailrace.Client.consumer`."""
+        return Consumer(self._inner.consumer(*topics, keys=keys, values=values, **options))
+
+    create_topic = blocking(_client.Client.create_topic)
+    list_topics = blocking(_client.Client.list_topics)
+    describe_topic = blocking(_client.Client.describe_topic)
+    alter_topic = blocking(_client.Client.alter_topic)
+    delete_topic = blocking(_client.Client.delete_topic)
+    delete_records = blocking(_client.Client.delete_records)
+    list_groups = blocking(_client.Client.list_groups)
+    describe_group = blocking(_client.Client.describe_group)
+    seek_group = blocking(_client.Client.seek_group)
+    delete_group = blocking(_client.Client.delete_group)
+
+    def _close_at_exit(self) -> None:
+        try:
+            run(self._inner._close())
+        except Exception as error:
+            logger.error("while closing at exit: %s", error)
+
+
+def connect(
+    address: str = DEFAULT_ADDRESS,
+    *,
+    user: str | None = None,
+    password: str | None = None,
+    tls: Tls = False,
+    name: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    close_timeout: float = DEFAULT_TIMEOUT,
+) -> Client:
+    """A client that dials on `with` or on first use, with the arguments of `tailrace.connect`."""
+    cluster = Cluster(ClientOptions(address, user, password, tls, name, timeout, close_timeout))
+    return Client(_client.Client(BlockingStyle(cluster), cluster))
