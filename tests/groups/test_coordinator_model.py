@@ -11,6 +11,7 @@ from tests.support.group_world import GROUP, World
 TOPIC = st.sampled_from("ab")
 TOPICS = st.sampled_from([("a",), ("b",), ("a", "b")])
 PICK = st.integers(0, 11)
+STEPS = ["join", "leave", "apply", "heartbeat", "step"]
 MAX_MEMBERS = 4
 MAX_PARTITIONS = 5
 has_members = precondition(lambda self: self.world.members)
@@ -60,9 +61,34 @@ class GroupMachine(RuleBasedStateMachine):
         quiet = [self.pick(number) for number in silent if members]
         self.world.advance(seconds, [member for member in members if member not in quiet])
 
-    @rule()
-    def restart(self):
+    @rule(first=PICK)
+    def restart(self, first):
         self.world.restart()
+        if self.world.members:
+            self.act(first, "heartbeat")
+
+    @has_members
+    @rule(number=PICK)
+    def sleep_through_commits_and_a_restart(self, number):
+        sleeper = self.pick(number)
+        self.world.advance(11, [member for member in self.world.members if member is not sleeper])
+        self.a_partition_has_one_owner_at_most()
+        self.commit_under_every_grant_there_has_been()
+        self.restart(number)
+        self.commit_under_every_grant_there_has_been()
+
+    @rule(steps=st.lists(st.tuples(PICK, st.sampled_from(STEPS)), max_size=12), topics=TOPICS)
+    def without_timeouts_no_two_members_think_that_they_hold_one_partition(self, steps, topics):
+        self.come_to_rest()
+        for number, action in [(0, "join"), *steps]:
+            if action == "join":
+                if len(self.world.members) < MAX_MEMBERS:
+                    self.join(topics)
+            elif self.world.members:
+                self.act(number, action)
+            held = [key for member in self.world.members for key in member.held]
+            assert len(held) == len(set(held))
+            assert not any(each.losses for member in self.world.members for each in member.inbox)
 
     @rule(name=TOPIC, delete=st.sampled_from([False, False, False, True]))
     def change_topic(self, name, delete):

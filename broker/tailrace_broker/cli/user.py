@@ -29,9 +29,7 @@ def add_parser(subparsers: Subparsers) -> None:
     verbs = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
     add = _add_verb(verbs, "add", "add a user, who has no grants at first", _add)
     listing = _add_verb(verbs, "list", "list the users and their grants", _list)
-    remove = _add_verb(
-        verbs, "remove", "remove a user, whose connections lose every right", _remove
-    )
+    remove = _add_verb(verbs, "remove", "remove a user, with effect on open connections", _remove)
     grant = _add_verb(verbs, "grant", "give a user rights on topics or groups", _grant)
     revoke = _add_verb(verbs, "revoke", "take back grants, named as they were given", _revoke)
 

@@ -26,7 +26,7 @@ class Reporter:
         self._partitions: dict[int, list[Partition]] = {}
 
     def summarize(self, name: str) -> GroupSummary:
-        lags = [_lag(partition, offset) for partition, offset in self._committed(name)]
+        lags = [lag_of(partition, offset) for partition, offset in self.committed(name)]
         lag = sum(lags) if lags else None
         live = self._registry.find(name)
         if live is None:
@@ -37,7 +37,7 @@ class Reporter:
     def describe(self, name: str) -> GroupState:
         live = self._registry.find(name)
         owners = live.owners() if live else {}
-        offsets = {(p.topic.name, p.index): offset for p, offset in self._committed(name)}
+        offsets = {(p.topic.name, p.index): offset for p, offset in self.committed(name)}
         rows = []
         for key in sorted({*owners, *offsets}):
             topic = self._topics.find(key[0])
@@ -45,7 +45,7 @@ class Reporter:
             if topic and 0 <= key[1] < len(self._visible(topic.id)):
                 partition, offset = topic.partitions[key[1]], offsets.get(key)
                 extent = partition.log_start, partition.high_watermark
-                lag = None if offset is None else _lag(partition, offset)
+                lag = None if offset is None else lag_of(partition, offset)
                 rows.append(GroupPartition(*key, *extent, offset, lag, owners.get(key)))
         members = tuple(
             MemberState(m.member_id, m.client_name, m.address, tuple(filter(self._sees, m.topics)))
@@ -65,7 +65,7 @@ class Reporter:
             )
         return self._partitions[topic_id]
 
-    def _committed(self, name: str) -> "list[tuple[Partition, int]]":
+    def committed(self, name: str) -> "list[tuple[Partition, int]]":
         return [
             (partitions[index], commit.offset)
             for (topic_id, index), commit in self._commits.of(name).items()
@@ -73,5 +73,5 @@ class Reporter:
         ]
 
 
-def _lag(partition: "Partition", offset: int) -> int:
+def lag_of(partition: "Partition", offset: int) -> int:
     return max(0, partition.high_watermark - max(offset, partition.log_start))
