@@ -6,6 +6,7 @@ A rate is None until two readings have been taken.
 from typing import Literal, TypeAlias, TypedDict
 
 Health: TypeAlias = Literal["ok", "degraded", "failing"]
+Course: TypeAlias = Literal["caught_up", "keeping_up", "clearing", "steady", "falling_behind"]
 
 
 class Problem(TypedDict):
@@ -93,6 +94,7 @@ class GroupSummary(TypedDict):
     state: str
     members: int
     lag: int | None
+    course: Course | None
     lag_rate: float | None
     seconds_to_clear: float | None
     trend: list[int]
@@ -108,12 +110,14 @@ class Totals(TypedDict):
     groups: int
     lag: int | None
     problems: int
+    size_bytes: int
     disk_free_bytes: int | None
 
 
 class Overview(TypedDict):
     totals: Totals
     problems: list[Problem]
+    refused_batches: dict[str, int]
     listeners: list[Listener]
     queues: list[Queue]
     tasks: list[Task]
@@ -128,7 +132,6 @@ class Segment(TypedDict):
     base_offset: int
     next_offset: int
     size_bytes: int
-    created: int
     count: int
     active: bool
 
@@ -172,6 +175,8 @@ class IndexEntry(TypedDict):
 class SegmentDetail(TypedDict):
     segment: Segment
     file: str
+    first_append: int | None
+    last_append: int | None
     index_entries: int
     index: list[IndexEntry]
 

@@ -55,7 +55,7 @@ export function notice(tone, title, text, action) {
 export function problemNotice({ severity, text, topic, partition }) {
   const href = topic && (partition === null ? topicLink(topic) : partitionLink(topic, partition));
   const where = partition === null ? topic : `${topic}, partition ${partition}`;
-  const tone = severity === "failing" ? "bad" : "warn";
+  const tone = { failing: "bad", degraded: "warn", ok: "info" }[severity];
   return notice(tone, topic && [h("a", { href }, where), ":"], topic ? text : sentence(text));
 }
 

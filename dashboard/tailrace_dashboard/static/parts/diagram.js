@@ -87,7 +87,7 @@ export function diagram({ totals, listeners, busiest_topics, furthest_behind }, 
       ),
     ),
     edge("synced", now.fsyncs, `${compact(now.fsyncs)} fsync/s`, byteRate(now.bytes_in), now.time),
-    node("disk", "disk", "Disk", `${bytes(now.disk_bytes)} of segments`, [
+    node("disk", "disk", "Disk", `${bytes(totals.size_bytes)} of segments`, [
       totals.disk_free_bytes !== null && row("Free", bytes(totals.disk_free_bytes)),
     ]),
     h(

@@ -11,17 +11,17 @@ export const stateBadge = ({ state }) => badge(state, STATE_TONES[state]);
 
 export const lagText = (lag) => (lag === null ? h("em", muted("no commit")) : count(lag));
 
-// A group that keeps up still has lag between its commits, so that is not called falling behind.
-function course({ lag, lag_rate, seconds_to_clear, members }) {
-  if (lag === null) return { text: NONE, rank: null };
-  if (lag === 0) return { text: "caught up", tone: "good", rank: 0 };
-  if (members === 0) return { text: "no members", tone: "warn", rank: Infinity };
-  if (seconds_to_clear !== null) {
-    return { text: duration(Math.max(1, seconds_to_clear)), tone: "good", rank: seconds_to_clear };
-  }
-  if (lag_rate === null) return { text: "measuring", rank: null };
-  if (lag_rate > 0) return { text: "falling behind", tone: "bad", rank: Infinity };
-  return { text: "steady", rank: Number.MAX_VALUE };
+// `rank` sorts groups by how long they will take.
+const COURSES = {
+  caught_up: { text: "caught up", tone: "good", rank: 0 },
+  keeping_up: { text: "keeping up", tone: "good", rank: 0.01 },
+  steady: { text: "not clearing", tone: "warn", rank: Number.MAX_VALUE },
+  falling_behind: { text: "falling behind", tone: "bad", rank: Infinity },
+};
+
+function course({ lag, course: name, seconds_to_clear: rank }) {
+  if (name === "clearing") return { text: duration(Math.max(1, rank)), tone: "info", rank };
+  return COURSES[name] ?? { text: lag === null ? NONE : "measuring", rank: null };
 }
 
 export const clearRank = (group) => course(group).rank;

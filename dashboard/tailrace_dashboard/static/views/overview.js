@@ -20,7 +20,7 @@ const CHARTS = [
   { title: "Disk use", series: [["Segments", "disk_bytes"]], format: bytes, least: 1000 },
 ];
 const QUEUES = {
-  waiting_syncs: ["Waiting for a sync", count],
+  waiting_syncs: ["Batches waiting for a sync", count],
   parked_fetches: ["Parked fetches", count],
   buffer_bytes: ["Buffer pool", bytes],
 };
@@ -43,7 +43,7 @@ function taskRow({ name, state, failures, error }) {
     { key: name },
     h("span.grow", name.charAt(0).toUpperCase() + name.slice(1), error && h("p.muted", error)),
     failures > 0 && h("span.muted", counted(failures, "failure")),
-    badge(state, state === "running" ? "good" : "bad"),
+    badge(state, { running: "good", retrying: "warn", down: "bad" }[state]),
   );
 }
 
@@ -82,15 +82,19 @@ export function overviewView(page) {
     const { totals, problems, queues, tasks } = overview;
     const now = overview.recent.at(-1) ?? {};
     const unlisted = totals.problems - problems.length;
+    const refusals = Object.entries(overview.refused_batches).map(
+      ([code, times]) => `${code} × ${count(times)}`,
+    );
     const verdict = totals.problems
-      ? badge(counted(totals.problems, "problem"), "warn")
-      : badge("No damage, no refused writes", "good");
+      ? badge(counted(totals.problems, "problem"), problems[0].severity === "failing" ? "bad" : "warn")
+      : badge("No known problems", "good");
     return [
       heading("Overview", { badges: [verdict] }),
       h(
         "div.notices",
         problems.map(problemNotice),
         unlisted > 0 && notice("warn", null, `And ${count(unlisted)} more; Topics shows where.`),
+        refusals.length > 0 && notice("info", "Batches refused since the start:", refusals.join(", ")),
       ),
       figures(
         ["Records in", recordRate(now.records_in), byteRate(now.bytes_in)],
@@ -98,7 +102,7 @@ export function overviewView(page) {
         ["Produce p99", latency(now.produce_p99), `p50 ${latency(now.produce_p50)}`],
         ["Total lag", totals.groups ? lagText(totals.lag) : count(null), counted(totals.groups, "group")],
         ["Topics", count(totals.topics), counted(totals.partitions, "partition")],
-        ["On disk", bytes(now.disk_bytes), totals.disk_free_bytes !== null && `${bytes(totals.disk_free_bytes)} free`],
+        ["On disk", bytes(totals.size_bytes), totals.disk_free_bytes !== null && `${bytes(totals.disk_free_bytes)} free`],
       ),
       card("The path of a record", null, diagram(overview, now)),
       h("div.charts", CHARTS.map((each) => chart(each, history, cursor))),

@@ -50,7 +50,9 @@ function lookupSteps(lookup, recordLink) {
   );
 }
 
-function segmentPanel({ segment, file, index, index_entries }, { now, floor, first, go }) {
+function segmentPanel(detail, { now, floor, first, go }) {
+  const { segment, file, index, index_entries } = detail;
+  const since = (time) => duration(time === null ? null : (now - time) / 1000);
   const columns = [
     { title: "Offset", numeric: true, cell: (entry) => count(entry.offset) },
     { title: "Stored as", numeric: true, cell: (entry) => muted(`+${count(entry.offset - segment.base_offset)}`) },
@@ -72,7 +74,8 @@ function segmentPanel({ segment, file, index, index_entries }, { now, floor, fir
         "dl.facts",
         fact("Offsets", span(segment.base_offset, segment.next_offset)),
         fact("Size", bytes(segment.size_bytes)),
-        fact("Age", duration((now - segment.created) / 1000)),
+        fact("Age", since(detail.first_append)),
+        fact("Since last append", since(detail.last_append)),
         fact("Index", `${count(index_entries)} × 8 B`),
       ),
       h("div.ticks", { role: "img", "aria-label": "Where the entries below point in the file" }, ticks),
@@ -166,7 +169,6 @@ export function partitionView(page, topic, number) {
         ],
       },
       { title: "Size", numeric: true, cell: (each) => bytes(each.size_bytes) },
-      { title: "Age", numeric: true, cell: (each) => duration((page.now() - each.created) / 1000) },
     ];
     const rows = table(columns, partition.segments.toReversed(), {
       key: (each) => each.base_offset,

@@ -8,7 +8,7 @@ import { listing } from "../parts/table.js";
 
 export function topicBadges({ cleanup, durability, health }) {
   return [
-    cleanup === "compact" && badge("compacted"),
+    cleanup.includes("compact") && badge("compacted"),
     durability === "interval" && badge("interval sync"),
     healthBadge(health),
   ];
