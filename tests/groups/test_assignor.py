@@ -43,6 +43,12 @@ def test_load_is_passed_along_a_chain_of_members_with_different_topics():
     assert assign({1: 2, 2: 1}, subscriptions, owners) == {(1, 1): "b", (2, 0): "c"}
 
 
+def test_a_member_that_is_over_its_share_gives_up_the_surplus_and_nobody_else_moves():
+    subscriptions = {"a": {2}, "b": {1, 2}, "c": {1, 2}}
+    owners = {(1, 0): "b", (2, 0): "b", (2, 1): "a", (2, 2): "a", (2, 3): "a"}
+    assert assign({1: 1, 2: 4}, subscriptions, owners) == {(2, 3): "c"}
+
+
 def test_a_new_member_gets_a_part_of_each_topic():
     owners = {(topic, index): "a" for topic in (1, 2) for index in range(6)}
     moves = assign({1: 6, 2: 6}, {"a": {1, 2}, "b": {1, 2}}, owners)
