@@ -193,7 +193,7 @@ def _walk(opened: OpenSegment, index: SegmentIndex, offset: int) -> Iterator[Fou
         if isinstance(item, Found):
             position, reached = item.position + item.header.frame_bytes, item.header.next_offset
         else:
-            position, reached = item.end_position, item.next_offset or opened.end_offset
+            position, reached = item.end_position, item.next_offset_or(opened.end_offset)
         if reached > offset:
             return
     yield Hole(position, position, reached, None)  # The file ends early.
@@ -259,7 +259,7 @@ def _offsets_and_times(log: PartitionLog, file: File, found: Found) -> Iterator[
 
 
 def _damaged(log: PartitionLog, opened: OpenSegment, hole: Hole) -> OffsetRefusal:
-    resume = min(hole.next_offset or opened.end_offset, opened.end_offset)
+    resume = min(hole.next_offset_or(opened.end_offset), opened.end_offset)
     where = f"{opened.segment.path} at byte {hole.position}"
     message = log.note_damage(hole.first_offset, resume, where)
     return OffsetRefusal(ErrorCode.OFFSETS_DAMAGED, message, resume)

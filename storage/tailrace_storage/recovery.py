@@ -168,8 +168,10 @@ def _replay(
             _cut(log, segment, file, item)
             break
         else:
-            reached = item.next_offset or end_offset or durable_offset
-            log.note_damage(item.first_offset, reached, f"{segment.path} at byte {item.position}")
+            reached = item.next_offset_or(durable_offset if end_offset is None else end_offset)
+            if reached > item.first_offset:  # Stray bytes between two frames lose nothing.
+                where = f"{segment.path} at byte {item.position}"
+                log.note_damage(item.first_offset, reached, where)
     log.bytes_since_checkpoint += segment.size - start.position
     log.log_end = max(log.log_end, reached)
     if index is None:
@@ -188,7 +190,7 @@ def _ends_in_damage(index: SegmentIndex, segment: Segment, start: Place) -> bool
 def _was_durable(file: File, tag: int, hole: Hole, size: int, durable_offset: int) -> bool:
     if hole.first_offset < durable_offset:
         return True
-    after = Place(hole.end_position, hole.next_offset or hole.first_offset)
+    after = Place(hole.end_position, hole.next_offset_or(hole.first_offset))
     return any(
         isinstance(item, Found) and item.header.durable_offset > hole.first_offset
         for item in scan(file, tag, after, size, bodies=False)

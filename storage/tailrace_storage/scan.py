@@ -41,6 +41,9 @@ class Hole(NamedTuple):
     first_offset: int
     next_offset: int | None  # None if nothing in this file shows where the lost offsets end.
 
+    def next_offset_or(self, unknown: int) -> int:
+        return unknown if self.next_offset is None else self.next_offset
+
 
 def scan(file: File, tag: int, start: Place, end: int, *, bodies: bool) -> Iterator[Found | Hole]:
     """Account for every byte from `start` to the position `end`."""
