@@ -1,10 +1,14 @@
 """Tailrace itself, run as a user runs it."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 from .server import HOST, Server
+
+# The user's own settings are not for this broker, and an installed one has its bytecode.
+_UNSET = ("TAILRACE_", "PYTHONDONTWRITEBYTECODE")
 
 
 class TailraceServer(Server):
@@ -18,6 +22,7 @@ class TailraceServer(Server):
     def prepare(self) -> list[str]:
         self._ready.unlink(missing_ok=True)
         return [
+            *("env", *(f"--unset={name}" for name in os.environ if name.startswith(_UNSET))),
             *(sys.executable, "-m", "tailrace_broker", "serve"),
             *("--data-dir", str(self.data), "--ready-file", str(self._ready)),
             *("--listen", self.address, "--dashboard", f"{HOST}:0"),

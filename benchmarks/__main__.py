@@ -1,0 +1,142 @@
+"""`python -m benchmarks`: measure the rows, keep the results, and rewrite the manual's figures."""
+
+import argparse
+import contextlib
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+import attrs
+
+from tailrace_broker.cli.parser import whole_number
+
+from . import chart, report, setting
+from .lab import Lab, measure
+from .peers import kafka, nats
+from .peers.server import BUILD, PeerError
+from .results import Measurement, Results, load_results, save_row
+from .rows import ROWS
+
+_PAGE = BUILD.parent / "docs" / "benchmarks.md"
+_FULL_RUNS = 5
+_QUICK_SCALE = 0.15
+_FAMILIES = ("tailrace", "kafka", "nats", "redis", "disk")
+_SYSTEMS = dict.fromkeys([*_FAMILIES, *(entry.name for row in ROWS.values() for entry in row)])
+
+
+def _names(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = text.split(",")
+        for name in names:
+            if name not in known:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(known)}")
+        return names
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Measure Tailrace beside its peers. Rows that are measured in full are kept,"
+        " and docs/benchmarks.md is rewritten once every row has been.",
+    )
+    add = parser.add_argument
+    add("--only", type=_names(ROWS), metavar="ROW,...", help=f"of {', '.join(ROWS)}")
+    add(
+        "--systems",
+        type=_names(_SYSTEMS),
+        metavar="NAME,...",
+        help=f"of {', '.join(_FAMILIES)}, or single entries such as batch or kafka-syncing",
+    )
+    add("--runs", type=whole_number(1), help=f"of each entry (default: {_FULL_RUNS})")
+    add("--quick", action="store_true", help="one short run, which shows that each row works")
+    add("--render", action="store_true", help="only rewrite the page from the kept results")
+    add(
+        "--folder",
+        type=Path,
+        default=BUILD / "bench",
+        help="for the results and the servers' data, on the disk to measure (default: build/bench)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if sys.platform != "linux":
+        parser.error("this benchmark needs Linux; `tailrace bench` runs anywhere")
+    args.runs = args.runs or (1 if args.quick else _FULL_RUNS)
+    args.folder = args.folder.resolve()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    kept = args.folder / "results.json"
+    in_full = not (args.quick or args.systems) and args.runs >= _FULL_RUNS
+    succeeded = args.render or _measure(args, kept, in_full)
+    if args.render or in_full:
+        _publish(load_results(kept))
+    return 0 if succeeded else 1
+
+
+def _measure(args: argparse.Namespace, kept: Path, in_full: bool) -> bool:
+    systems = set(args.systems or _FAMILIES)
+    rows = {
+        name: entries
+        for name in args.only or ROWS
+        if (entries := [e for e in ROWS[name] if systems & {e.name, e.family}])
+    }
+    if not rows:
+        raise PeerError("none of these rows has one of these systems")
+    families = {entry.family for entries in rows.values() for entry in entries}
+    # Fetched first, so that neither a download nor a build counts against an entry's deadline.
+    if "kafka" in families or "kafka-tools" in rows:
+        kafka.classpath()
+    if "nats" in families:
+        nats.program()
+    described = setting.describe(args.folder, families, args.runs)
+
+    succeeded, started = True, time.monotonic()
+    with (
+        tempfile.TemporaryDirectory(dir=args.folder, prefix="data-") as scratch,
+        contextlib.closing(Lab(Path(scratch), _QUICK_SCALE if args.quick else 1)) as lab,
+    ):
+        for name, entries in rows.items():
+            began = time.monotonic()
+            result = attrs.evolve(measure(lab, entries, args.runs), setting=described)
+            succeeded &= not result.errors
+            save_row(kept if in_full else args.folder / "partial.json", name, result)
+            print(f"{name} ({time.monotonic() - began:.0f} s)")
+            # Baselines that were left out this time come from the last full measurement.
+            earlier = load_results(kept).get(name, Measurement()).samples
+            left_out = {e.name for e in ROWS[name]} - {e.name for e in entries}
+            peers = {e.name for e in ROWS[name] if e.family != "tailrace"}
+            borrowed = {entry: earlier[entry] for entry in earlier.keys() & left_out & peers}
+            shown = attrs.evolve(result, samples=borrowed | result.samples)
+            print(*report.row_lines(name, {name: shown}), sep="\n", flush=True)
+            if borrowed:
+                print(f"    From an earlier run: {', '.join(sorted(borrowed))}")
+    print(f"Took {time.monotonic() - started:.0f} s.")
+    return succeeded
+
+
+def _publish(results: Results) -> None:
+    if missing := [name for name in ROWS if name not in results]:
+        print(f"{_PAGE.name} is left as it is. Still to measure: --only {','.join(missing)}")
+        return
+    _PAGE.write_text(report.rewrite(_PAGE.read_text(encoding="utf-8"), results), encoding="utf-8")
+    _PAGE.with_suffix(".svg").write_text(chart.draw(results), encoding="utf-8")
+    print(f"Rewrote docs/{_PAGE.name} and its chart.")
+
+
+if __name__ == "__main__":
+    # Unwind as for Ctrl-C, or frozen servers would be left behind for good.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    try:
+        sys.exit(main())
+    except PeerError as error:
+        sys.exit(f"benchmarks: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

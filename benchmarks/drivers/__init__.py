@@ -1,0 +1,1 @@
+"""Each system's Python client, put to the same work through one interface."""

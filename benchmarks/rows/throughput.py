@@ -1,0 +1,178 @@
+"""How many records a second each system takes in and gives out."""
+
+import functools
+import http.client
+import itertools
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from tailrace_broker.cli.bench_measures import disk_limit
+
+from ..drivers.driver import TIMEOUT_SECONDS, Driver
+from ..drivers.tailrace import AioDriver, BatchDriver, RecordDriver, SyncDriver, TailraceDriver
+from ..drivers.wire import Wire
+from ..lab import Entry, Station, Trial
+from ..load import Laps, Load, SpotCheck
+from ..peers.server import PeerError
+from ..systems import (
+    KAFKA_LISTENER,
+    LISTENER,
+    PEERS,
+    TAILRACE,
+    TLS,
+    System,
+    entries,
+    kafka_driver,
+    start_tailrace,
+    tailrace_with,
+)
+
+_RUN_SECONDS = 0.7
+_FILL_SECONDS = 2.0
+# Enough that a consumer's first batch, which is not timed, is a small part of the whole.
+_LEAST_BACKLOG_CHUNKS = 40
+_WAITING_PRODUCERS = 64
+
+_SHELLS = (tailrace_with("sync", SyncDriver), tailrace_with("aio", AioDriver))
+
+
+def _seconds(system: System, station: Station) -> float:
+    return _RUN_SECONDS * system.time_share * station.scale
+
+
+def _produce(system: System, station: Station, **shape: Any) -> Iterator[Trial]:
+    server, driver = system.start(station)
+    load = Load(station.name, **shape)
+    driver.create(load)
+
+    def trial() -> dict[str, float]:
+        server.reset_peak()
+        rate = driver.send_for(load, _seconds(system, station))
+        memory = server.resident_bytes(peak=True)
+        return {"records": rate, "bytes": rate * load.record_bytes, "memory": memory}
+
+    yield trial
+    driver.verify(load)
+
+
+def _disk(station: Station) -> Iterator[Trial]:
+    yield lambda: {"bytes": disk_limit(station.folder, _RUN_SECONDS * station.scale)}
+
+
+def _produce_waiting(system: System, station: Station) -> Iterator[Trial]:
+    _, driver = system.start(station)
+    load = Load(station.name)
+    driver.create(load)
+
+    def trial() -> dict[str, float]:
+        laps = Laps(load, _seconds(system, station), 1)
+        driver.produce_waiting(load, laps, _WAITING_PRODUCERS)
+        return {"records": laps.rate}
+
+    yield trial
+    driver.verify(load, ordered=False)
+
+
+def _read_backlog(reader: Driver, load: Load) -> Iterator[Trial]:
+    """Each run reads the whole topic as a new group. A first, untimed one checks every byte."""
+    reader.verify(load)
+    groups = (f"{load.topic}-{number}" for number in itertools.count())
+
+    def trial() -> dict[str, float]:
+        reading = SpotCheck(load)
+        reader.consume(load, reading, next(groups))
+        return {"records": reading.rate}
+
+    yield trial
+
+
+def _backlog(writer: Driver, station: Station, time_share: float) -> Load:
+    load = Load(station.name)
+    writer.create(load)
+    while load.taken < _LEAST_BACKLOG_CHUNKS * writer.chunk_records:
+        writer.send_for(load, _FILL_SECONDS * time_share * station.scale)
+    return load
+
+
+def _consume(system: System, station: Station) -> Iterator[Trial]:
+    _, driver = system.start(station)
+    return _read_backlog(driver, _backlog(driver, station, system.time_share))
+
+
+def _consume_across(station: Station, *, native_reads: bool) -> Iterator[Trial]:
+    server, native = start_tailrace(station, *KAFKA_LISTENER)
+    kafka = kafka_driver(server.listener("kafka"))
+    writer, reader = (kafka, native) if native_reads else (native, kafka)
+    return _read_backlog(reader, _backlog(writer, station, 0.15))
+
+
+def _consume_small_frames(station: Station) -> Iterator[Trial]:
+    server, driver = start_tailrace(station)
+    load = Load(station.name)
+    driver.create(load)
+    with Wire(server.address) as wire:
+        wire.fill(load, max(30_000, round(60_000 * station.scale)), frame_records=1)
+    return _read_backlog(RecordDriver(server.address), load)
+
+
+def _produce_watched(station: Station, *, watched: bool) -> Iterator[Trial]:
+    """With `watched`, the streams of the overview and of the busy topic are open meanwhile."""
+    server, _ = start_tailrace(station)
+    driver = BatchDriver(server.address)
+    load = Load(station.name, 6)
+    driver.create(load)
+    views = ["overview", f"topic?topic={load.topic}"] if watched else []
+
+    def trial() -> dict[str, float]:
+        with ExitStack() as stack:
+            for view in views:
+                stack.enter_context(_watch(server.listener("dashboard"), view))
+            return {"records": driver.send_for(load, 1.5 * station.scale)}
+
+    yield trial
+    driver.verify(load)
+
+
+@contextmanager
+def _watch(address: str, view: str) -> Iterator[None]:
+    """Hold an event stream open. The few events of one run fit in the socket's buffer."""
+    with closing(http.client.HTTPConnection(address, timeout=TIMEOUT_SECONDS)) as connection:
+        connection.request("GET", f"/api/v1/events/{view}")
+        with connection.getresponse() as events:
+            if events.status != 200:
+                raise PeerError(f"the dashboard answered {events.status} for {view}")
+            json.loads(next(line for line in events if line.startswith(b"data:"))[5:])
+            yield
+
+
+def _producing(*systems: System, **shape: Any) -> list[Entry]:
+    return entries(functools.partial(_produce, **shape), *systems)
+
+
+_DISK = Entry("disk", "disk", _disk)
+_BATCH = tailrace_with("batch", BatchDriver)
+_ONE_PARTITION = _producing(tailrace_with("one-partition", TailraceDriver), keyed=True)
+
+ROWS = {
+    "produce": [*_producing(TAILRACE, *_SHELLS, _BATCH, LISTENER, TLS, *PEERS), _DISK],
+    "keyed": _producing(TAILRACE, *_SHELLS, *PEERS, partitions=6),
+    "consume": entries(
+        _consume, TAILRACE, tailrace_with("records", RecordDriver), LISTENER, TLS, *PEERS
+    ),
+    "1kib": [*_producing(TAILRACE, *PEERS, record_bytes=1 << 10), _DISK],
+    "64kib": [*_producing(TAILRACE, *PEERS, record_bytes=64 << 10), _DISK],
+    "100-partitions": [*_producing(TAILRACE, *PEERS, partitions=100), *_ONE_PARTITION],
+    "1000-partitions": [*_producing(TAILRACE, *PEERS, partitions=1000), *_ONE_PARTITION],
+    "64-producers": entries(_produce_waiting, TAILRACE, *PEERS),
+    "small-frames": [Entry("tailrace", "tailrace", _consume_small_frames)],
+    "across": [
+        Entry(name, "tailrace", functools.partial(_consume_across, native_reads=native))
+        for name, native in (("native-reads", True), ("kafka-reads", False))
+    ],
+    "dashboard": [
+        Entry(name, "tailrace", functools.partial(_produce_watched, watched=name == "open"))
+        for name in ("open", "closed")
+    ],
+}
