@@ -12,10 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace_broker.kafka.batch import (
-    check_inside,
-    convert_frame,
+    convert_records,
     decode_kafka,
-    must_open,
+    might_inflate_past,
     unwrap_batch,
     wrap_batch,
 )
@@ -65,6 +64,10 @@ def decoded(batch, limit=LIMIT):
     return decode_kafka(stored(wrap_batch(batch)), max_uncompressed_bytes=limit)
 
 
+def converted(frame, offset=0):
+    return list(convert_records(frame.header, decode_records(frame), offset))
+
+
 def refusal_of(function, *args, **options):
     with pytest.raises(ProtocolError) as caught:
         function(*args, **options)
@@ -84,16 +87,30 @@ def test_a_native_frame_converts_with_its_gaps_even_when_empty(rows, data):
     keep = data.draw(st.lists(st.booleans(), min_size=len(rows), max_size=len(rows)))
     kept = decode_records(whole).select(keep)
 
-    batch = convert_frame(reencode_frame(whole.header, kept), max_uncompressed_bytes=LIMIT)
+    [batch] = converted(reencode_frame(whole.header, kept))
 
     assert read_batches(batch) == rows_of(kept)
     base_offset, _, epoch, last_offset_delta = struct.unpack_from(">qii7xi", batch)
     assert (base_offset, epoch, last_offset_delta) == (100, 7, len(rows) - 1)
 
 
+@pytest.mark.parametrize(("count", "size"), [(10_000, 1), (20, 50_000)])
+def test_a_large_frame_converts_in_slices_that_join_up_from_the_offset_asked_for(count, size):
+    whole = stored(encode_frame([bytes(size)] * count, timestamps=5))
+    kept = decode_records(whole).select([index % 3 for index in range(count)])
+    frame = reencode_frame(whole.header, kept)
+
+    batches = converted(frame, 106)
+
+    assert len(batches) > 1
+    assert read_batches(b"".join(batches)) == [row for row in rows_of(kept) if row[0] >= 106]
+    spans = [struct.unpack_from(">q15xi", batch) for batch in batches]
+    assert [base for base, _ in spans] + [100 + count] == [106] + [sum(s) + 1 for s in spans]
+
+
 def test_extreme_timestamps_and_undecodable_header_names_convert():
     frame = encode_frame([b"a", b"b"], timestamps=[-5, 1 << 62], headers=[[("\udcff", b"")], []])
-    batch = convert_frame(stored(frame), max_uncompressed_bytes=LIMIT)
+    [batch] = converted(stored(frame))
     assert rows_of(decoded(batch)) == rows_of(decode_records(stored(frame)))
 
 
@@ -165,10 +182,7 @@ def test_a_batch_may_inflate_to_the_limit_and_no_further(codec):
     batch = altered(plain, inside=inside, attributes=CODECS[codec])
     assert decoded(batch, size).values == [bytes(LIMIT)]
     assert refusal_of(decoded, batch, size - 1).code == ErrorCode.TOO_LARGE
-
-    options = {"keys_required": False, "max_uncompressed_bytes": size - 1}
-    assert must_open(wrap_batch(batch), **options)
-    assert refusal_of(check_inside, wrap_batch(batch), **options).code == ErrorCode.TOO_LARGE
+    assert might_inflate_past(wrap_batch(batch), size - 1)
 
 
 @pytest.mark.parametrize("codec", ["gzip", "lz4", "zstd"])
@@ -183,17 +197,10 @@ def test_a_snappy_block_that_announces_four_gigabytes_is_refused_unread():
     assert refusal_of(decoded, bomb).code == ErrorCode.TOO_LARGE
 
 
-def test_a_batch_is_opened_only_for_keys_or_for_a_missing_timestamp():
-    batch = build_batch([(5, b"k", b"a", ()), (9, None, b"b", ()), (7, b"k", None, ())])
-    plain = {"keys_required": False, "max_uncompressed_bytes": LIMIT}
-    keyed = {"keys_required": True, "max_uncompressed_bytes": LIMIT}
-    assert not must_open(wrap_batch(batch), **plain)
-    assert must_open(wrap_batch(batch), **keyed)
-    assert refusal_of(check_inside, wrap_batch(batch), **keyed).code == ErrorCode.KEY_REQUIRED
-
-    undated = wrap_batch(altered(batch, max_timestamp=-1))
-    assert must_open(undated, **plain)
-    assert read_frame(check_inside(undated, **plain).data).header.max_timestamp == 9
+def test_a_batch_of_many_records_decodes_whole():
+    values = [b"%d" % number for number in range(2500)]
+    records = decoded(batch_of(*values))
+    assert (records.values, records.offsets) == (values, list(range(100, 2600)))
 
 
 def test_without_the_extra_gzip_is_read_and_the_rest_says_what_to_install():

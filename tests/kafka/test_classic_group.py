@@ -17,7 +17,7 @@ SESSION, REBALANCE = 10_000, 60_000
 
 
 def subscription(topic):
-    return struct.pack(">hih", 0, 1, len(topic)) + topic.encode()
+    return struct.pack(">hih", 0, 1, len(topic)) + topic.encode() + bytes(4)
 
 
 def application(instance=None, protocols=("range",), topic="t", kind="consumer", extra=b""):

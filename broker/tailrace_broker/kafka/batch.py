@@ -1,8 +1,10 @@
 """Kafka record batches as frames: wrapped when produced, opened on demand, and served back."""
 
 import struct
-from collections.abc import Callable
-from typing import NamedTuple
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from tailrace_protocol.errors import ErrorCode, ProtocolError
 from tailrace_protocol.frame import (
@@ -16,7 +18,7 @@ from tailrace_protocol.frame import (
     corrupt,
     write_header,
 )
-from tailrace_protocol.records import Records, decode_records
+from tailrace_protocol.records import Records
 
 from .compression import CODEC_NAMES, inflate, might_exceed
 from .extra import library
@@ -32,8 +34,9 @@ _CRC_COVERS_FROM = 21
 _MAGIC = 2
 _CODEC_BITS = 0x07
 _LOG_APPEND_TIME, _TRANSACTIONAL, _CONTROL = 0x08, 0x10, 0x20
-_NO_TIMESTAMP = -1
 _BLANK_HEADER = bytes(HEADER_BYTES)
+_SLICE_RECORDS, _SLICE_BYTES = 2048, 1 << 18
+_COLUMNS = attrgetter("offsets", "timestamps", "keys", "values", "headers")
 
 
 class _Head(NamedTuple):
@@ -94,26 +97,28 @@ def wrap_batch(batch: Buffer) -> Frame:
     return Frame(header, data)
 
 
-def must_open(frame: Frame, *, keys_required: bool, max_uncompressed_bytes: int) -> bool:
-    """Whether a wrapped batch has to pass `check_inside` before it is stored."""
-    if keys_required or frame.header.max_timestamp == _NO_TIMESTAMP:
-        return True
+def might_inflate_past(frame: Frame, limit: int) -> bool:
     codec = _read_head(frame.body).attributes & _CODEC_BITS
-    return might_exceed(codec, frame.header.body_bytes - _HEAD.size, max_uncompressed_bytes)
+    return might_exceed(codec, frame.header.body_bytes - _HEAD.size, limit)
 
 
-def check_inside(frame: Frame, *, keys_required: bool, max_uncompressed_bytes: int) -> Frame:
-    """Open a wrapped batch as far as needed, and return the frame to store. This may be slow."""
-    if not keys_required and frame.header.max_timestamp != _NO_TIMESTAMP:
-        _inflate(frame, max_uncompressed_bytes)
-        return frame
-    records = decode_kafka(frame, max_uncompressed_bytes=max_uncompressed_bytes)
-    if keys_required and None in records.keys:
-        raise ProtocolError(ErrorCode.KEY_REQUIRED, "a compacted topic needs a key on every record")
-    # Some producers leave the greatest timestamp unset, and a search by time depends on it.
-    header = frame.header._replace(max_timestamp=max(records.timestamps))
-    write_header(frame.data, header)
-    return Frame(header, frame.data)
+def inflate_batch(frame: Frame, limit: int) -> Buffer:
+    """The batch's records, uncompressed. The work is done outside the GIL."""
+    batch = frame.body
+    return inflate(_read_head(batch).attributes & _CODEC_BITS, batch[_HEAD.size :], limit)
+
+
+def decode_in_steps(frame: Frame, inflated: Buffer) -> Iterator[Records]:
+    """The records of `inflate_batch`'s result, about a millisecond's work at a time."""
+    return decode_rows(bytes(inflated), frame.header, _read_head(frame.body).base_timestamp)
+
+
+def join_steps(steps: Iterable[Records]) -> Records:
+    columns: tuple[list[Any], ...] = ([], [], [], [], [])
+    for step in steps:
+        for column, more in zip(columns, _COLUMNS(step), strict=True):
+            column += more
+    return Records(*columns)
 
 
 def decode_kafka(frame: Frame, *, max_uncompressed_bytes: int) -> Records:
@@ -122,8 +127,7 @@ def decode_kafka(frame: Frame, *, max_uncompressed_bytes: int) -> Records:
     Raises `ProtocolError`: CORRUPT_FRAME if the insides are malformed, TOO_LARGE if they inflate
     past the limit, and UNSUPPORTED if their codec needs the `kafka` extra and it is missing.
     """
-    rows = _inflate(frame, max_uncompressed_bytes)
-    return decode_rows(rows, frame.header, _read_head(frame.body).base_timestamp)
+    return join_steps(decode_in_steps(frame, inflate_batch(frame, max_uncompressed_bytes)))
 
 
 def unwrap_batch(frame: Frame) -> memoryview:
@@ -134,21 +138,39 @@ def unwrap_batch(frame: Frame) -> memoryview:
     return batch
 
 
-def convert_frame(frame: Frame, *, max_uncompressed_bytes: int) -> bytearray:
-    """A native frame as an uncompressed Kafka batch that spans the same offsets."""
-    header = frame.header
-    records = decode_records(frame, max_uncompressed_bytes=max_uncompressed_bytes)
-    rows = encode_rows(records, header.base_offset, header.base_timestamp)
+def convert_records(header: FrameHeader, records: Records, offset: int) -> Iterator[bytearray]:
+    """A native frame's records, from `offset` to its end, as uncompressed Kafka batches.
+
+    Each step is short. The batches span offsets that compaction has emptied, so that a reader
+    moves past them.
+    """
+    base_offset = max(offset, header.base_offset)
+    start = bisect_left(records.offsets, base_offset)
+    step = _SLICE_RECORDS
+    if header.uncompressed_bytes > _SLICE_BYTES:
+        step = min(step, 1 + len(records) * _SLICE_BYTES // header.uncompressed_bytes)
+    while base_offset < header.next_offset:
+        end = start + step
+        next_offset = records.offsets[end] if end < len(records) else header.next_offset
+        part = Records(*(column[start:end] for column in _COLUMNS(records)))
+        yield _build_batch(part, base_offset, next_offset, header)
+        start, base_offset = end, next_offset
+
+
+def _build_batch(
+    records: Records, base_offset: int, next_offset: int, header: FrameHeader
+) -> bytearray:
+    rows = encode_rows(records, base_offset, header.base_timestamp)
     head = _Head(
-        base_offset=header.base_offset,
+        base_offset=base_offset,
         length=_HEAD.size + len(rows) - _LENGTH_COUNTS_FROM,
         leader_epoch=header.leader_epoch,
         magic=_MAGIC,
         crc=0,
         attributes=0,
-        last_offset_delta=header.last_offset_delta,
+        last_offset_delta=next_offset - 1 - base_offset,
         base_timestamp=header.base_timestamp,
-        max_timestamp=header.max_timestamp,
+        max_timestamp=max(records.timestamps, default=header.max_timestamp),
         producer_id=-1,
         producer_epoch=-1,
         base_sequence=-1,
@@ -166,11 +188,6 @@ def _read_head(batch: Buffer) -> _Head:
     if head.attributes & _CODEC_BITS >= len(CODEC_NAMES):
         raise corrupt(f"the Kafka batch has the unknown codec {head.attributes & _CODEC_BITS}")
     return head
-
-
-def _inflate(frame: Frame, limit: int) -> bytes:
-    batch = frame.body
-    return inflate(_read_head(batch).attributes & _CODEC_BITS, batch[_HEAD.size :], limit)
 
 
 def _crc(algorithm: str) -> Callable[[Buffer], int]:

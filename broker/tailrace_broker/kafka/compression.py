@@ -23,32 +23,32 @@ def might_exceed(codec: int, compressed_bytes: int, limit: int) -> bool:
     return compressed_bytes * _GREATEST_RATIO[codec] > limit
 
 
-def inflate(codec: int, data: memoryview, limit: int) -> bytes:
+def inflate(codec: int, data: memoryview, limit: int) -> Buffer:
     """Raises TOO_LARGE past `limit`, CORRUPT_FRAME for bad data, UNSUPPORTED without the extra."""
     if codec == NONE:
         if len(data) > limit:
             raise _too_large(limit)
-        return bytes(data)
+        return data
     if codec == GZIP:
         return _gunzip(data, limit)
     name = CODEC_NAMES[codec]
     cramjam = library("cramjam", f"reading a Kafka batch compressed with {name}")
     try:
         if codec != SNAPPY:
-            return bytes(getattr(cramjam, name).decompress(data, max_output_size=limit))
+            return memoryview(getattr(cramjam, name).decompress(data, max_output_size=limit))
         inflated = bytearray()
         for block in _snappy_blocks(data):
             if len(inflated) + cramjam.snappy.decompress_raw_len(block) > limit:
                 raise _too_large(limit)
             inflated += cramjam.snappy.decompress_raw(block)
-        return bytes(inflated)
+        return inflated
     except cramjam.OutputLimitExceededError:
         raise _too_large(limit) from None
     except cramjam.DecompressionError as error:
         raise corrupt(f"the Kafka batch is not valid {name}: {error}") from None
 
 
-def _gunzip(data: memoryview, limit: int) -> bytes:
+def _gunzip(data: memoryview, limit: int) -> Buffer:
     inflated = bytearray()
     at = 0
     while at < len(data):  # A gzip stream is any number of members.
@@ -65,7 +65,7 @@ def _gunzip(data: memoryview, limit: int) -> bytes:
             if len(inflated) > limit:
                 raise _too_large(limit)
             at += len(piece) - len(member.unused_data)
-    return bytes(inflated)
+    return inflated
 
 
 def _snappy_blocks(data: memoryview) -> Iterator[Buffer]:

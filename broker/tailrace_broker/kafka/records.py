@@ -1,6 +1,6 @@
 """The records inside a Kafka batch: rows of zigzag varints, turned into columns and back."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from operator import sub
 
@@ -12,6 +12,7 @@ from .codec import pack_varint
 _I64_MIN, _I64_MAX = -(1 << 63), (1 << 63) - 1
 _U64_MASK = (1 << 64) - 1
 _REMEMBERED_VARINTS = range(-1, 1 << 14)
+_STEP_RECORDS = 1024
 
 
 class _Varints(dict[int, bytes]):
@@ -61,54 +62,48 @@ def _encode_headers(headers: Headers) -> bytes:
     return b"".join(parts)
 
 
-def decode_rows(data: bytes, header: FrameHeader, base_timestamp: int) -> Records:
-    """Check and decode the uncompressed records of the frame that has `header`."""
+def decode_rows(data: bytes, header: FrameHeader, base_timestamp: int) -> Iterator[Records]:
+    """Check and decode the uncompressed records of the frame that has `header`, in short steps."""
     try:
-        return _decode_rows(data, header, base_timestamp)
+        yield from _decode_rows(data, header, base_timestamp)
     except IndexError:
         raise corrupt("the Kafka batch's records are cut short") from None
 
 
-def _decode_rows(data: bytes, header: FrameHeader, base_timestamp: int) -> Records:
-    offsets: list[int] = []
-    timestamps: list[int] = []
-    keys: list[bytes | None] = []
-    values: list[bytes | None] = []
-    headers: list[Headers] = []
+def _decode_rows(data: bytes, header: FrameHeader, base_timestamp: int) -> Iterator[Records]:
     base_offset = header.base_offset
     headers_left = MAX_HEADERS
     previous = -1
     at = 0
-    for _ in range(header.record_count):
-        length, at = _read_varint(data, at)
-        end = at + length
-        timestamp_delta, at = _read_varint(data, at + 1)
-        offset_delta, at = _read_varint(data, at)
-        key, at = _read_bytes(data, at)
-        value, at = _read_bytes(data, at)
-        pairs: Headers = ()
-        if data[at]:
-            pairs, at = _read_headers(data, at, headers_left)
-            headers_left -= len(pairs)
-        else:
-            at += 1
-        if at != end:
-            raise corrupt("a record of the Kafka batch is not of its stated length")
-        if offset_delta <= previous:
-            raise corrupt("the Kafka batch's offsets are out of order")
-        previous = offset_delta
-        offsets.append(base_offset + offset_delta)
-        timestamps.append(base_timestamp + timestamp_delta)
-        keys.append(key)
-        values.append(value)
-        headers.append(pairs)
+    for done in range(0, header.record_count, _STEP_RECORDS):
+        rows = []
+        for _ in range(min(_STEP_RECORDS, header.record_count - done)):
+            length, at = _read_varint(data, at)
+            end = at + length
+            timestamp_delta, at = _read_varint(data, at + 1)
+            offset_delta, at = _read_varint(data, at)
+            key, at = _read_bytes(data, at)
+            value, at = _read_bytes(data, at)
+            pairs: Headers = ()
+            if data[at]:
+                pairs, at = _read_headers(data, at, headers_left)
+                headers_left -= len(pairs)
+            else:
+                at += 1
+            if at != end:
+                raise corrupt("a record of the Kafka batch is not of its stated length")
+            if not previous < offset_delta <= header.last_offset_delta:
+                raise corrupt("the Kafka batch's offsets are out of order or out of range")
+            previous = offset_delta
+            rows.append(
+                (base_offset + offset_delta, base_timestamp + timestamp_delta, key, value, pairs)
+            )
+        records = Records(*zip(*rows, strict=True))
+        if min(records.timestamps) < _I64_MIN or max(records.timestamps) > _I64_MAX:
+            raise corrupt("a timestamp of the Kafka batch is out of range")
+        yield records
     if at != len(data):
         raise corrupt("the Kafka batch's records do not add up to its length")
-    if previous > header.last_offset_delta:
-        raise corrupt("an offset of the Kafka batch is out of range")
-    if timestamps and (min(timestamps) < _I64_MIN or max(timestamps) > _I64_MAX):
-        raise corrupt("a timestamp of the Kafka batch is out of range")
-    return Records(offsets, timestamps, keys, values, headers)
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:

@@ -1,0 +1,105 @@
+"""What a handler is given, and the walk over topics and partitions that many handlers share."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
+from typing import TypeAlias
+
+import attrs
+import trio
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+
+from ..access import Principal, Right
+from ..core import Core, Partition
+from ..network.peer import Peer
+from .codec import Body
+from .coordinator import Coordinator
+from .errors import ABOUT_TOPICS, Code, KafkaRefusal, outcome
+from .inspection import Inspector
+
+NODE = 0
+#: The part of a handler that waits. It runs in its turn, while later requests are being read.
+#: It cannot use the request's body, and gives None for a request that takes no reply.
+Later: TypeAlias = Callable[[], Awaitable[Body | None]]
+_SLICE_SECONDS = 0.001
+
+
+@attrs.define(eq=False)
+class Session:
+    """What lasts as long as a connection."""
+
+    core: Core
+    peer: Peer
+    coordinator: Coordinator
+    inspector: Inspector
+    large_conversion: trio.Lock
+    principal: Principal | None = None
+    sasl_version: int | None = None  # Of the handshake, once there has been one.
+    has_logged_in: bool = False
+
+    @property
+    def address(self) -> str:
+        return str(self.peer.address)
+
+
+@attrs.define
+class Call:
+    """One request. `resources` is closed when its reply has been sent, or never will be."""
+
+    session: Session
+    version: int
+    client_id: str
+    body: Body
+    resources: ExitStack
+    leased_bytes: int = 0  # How much of the reply `resources` counts against the budget.
+    hang_up: str | None = None  # Why the connection is to be closed after the reply.
+    #: Set by a handler that is waiting by choice, and called if another request is held up.
+    hurry: Callable[[], None] | None = None
+    _yield_at: float = attrs.Factory(lambda: trio.current_time() + _SLICE_SECONDS)
+
+    @property
+    def core(self) -> Core:
+        return self.session.core
+
+    @property
+    def principal(self) -> Principal:
+        assert self.session.principal, "only the handlers of a login run before one"
+        return self.session.principal
+
+    async def pace(self) -> None:
+        """Let other tasks run, if this one has had the loop for a while."""
+        if trio.current_time() >= self._yield_at:
+            await trio.lowlevel.checkpoint()
+            self._yield_at = trio.current_time() + _SLICE_SECONDS
+
+
+async def each_partition(
+    call: Call,
+    right: Right | None,
+    act: Callable[[Partition, Body], Awaitable[Body]],
+    codes: Mapping[ErrorCode, Code] = ABOUT_TOPICS,
+) -> list[Body]:
+    """The `topics` of a reply: what `act` gives for each partition asked for, or its refusal."""
+    topics = []
+    for topic in call.body["topics"]:
+        results = []
+        for asked in topic["partitions"]:
+            try:
+                found = call.core.topics.get(call.principal, topic["name"], right)
+                result = await act(found.partition(asked["index"]), asked)
+            except Refusal as refusal:
+                result = outcome(refusal, codes)
+            result["index"] = asked["index"]
+            results.append(result)
+            await call.pace()
+        topics.append({"name": topic["name"], "partitions": results})
+    return topics
+
+
+def check_epoch(call: Call, asked: Body) -> None:
+    """A client with the epoch of an earlier run is sent to check its position against this one."""
+    epoch = asked["current_epoch"]
+    if 0 <= epoch < call.core.epoch:
+        raise KafkaRefusal(Code.FENCED_LEADER_EPOCH)
+    if epoch > call.core.epoch:
+        raise KafkaRefusal(Code.UNKNOWN_LEADER_EPOCH)

@@ -1,0 +1,194 @@
+"""One Kafka connection: requests take effect, and are answered, in the order sent.
+
+Produces and commits overlap while they wait for the disk. Any other request runs alone.
+"""
+
+import logging
+import struct
+from collections import deque
+from contextlib import ExitStack
+from itertools import groupby
+from typing import NamedTuple
+
+import trio
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+from tailrace_protocol.frame import Buffer
+
+from ..core.pool import Lease
+from . import login
+from .apis import API_VERSIONS, APIS, PRODUCE, Api
+from .call import Call, Later, Session
+from .codec import Body, Cursor, compile_layout
+from .routes import BEFORE_LOGIN, HANDLERS, OVERLAPPING
+
+logger = logging.getLogger("tailrace.kafka")
+
+_INT32 = struct.Struct(">i")
+_HEADER = compile_layout("key:int16 version:int16 correlation_id:int32 client_id:string?")
+_TAGS = compile_layout("", flexible=True)
+_PRODUCE_KEY = PRODUCE.key.to_bytes(2)
+_SPARE_ITEMS = 20_000  # Beyond those that it takes to name every topic, partition and group.
+_MOST_UNANSWERED_ITEMS = 8192
+_MOST_JOINED_BYTES = 4096  # A copy of this much costs less than one more buffer to send.
+
+
+class _Turn(NamedTuple):
+    api: Api
+    correlation_id: int
+    call: Call
+    finish: Later
+    items: int
+
+
+class Connection:
+    def __init__(self, session: Session) -> None:
+        settings = session.core.settings
+        self._session = session
+        self._peer = session.peer
+        self._max_items = (
+            settings.max_topics + max(settings.max_partitions, settings.max_groups) + _SPARE_ITEMS
+        )
+        self._turns: deque[_Turn] = deque()
+        self._unanswered_items = 0
+        self._arrived = trio.lowlevel.ParkingLot()
+        self._answered = trio.lowlevel.ParkingLot()
+
+    async def serve(self) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._answer_in_turn, nursery.cancel_scope)
+                try:
+                    await self._read_requests()
+                except Refusal as refusal:
+                    self._note_closing(refusal.message)
+                    with trio.move_on_after(self._session.core.settings.request_timeout / 1000):
+                        await self._answer_all()
+                nursery.cancel_scope.cancel()
+        finally:
+            for turn in self._turns:
+                turn.call.resources.close()
+
+    async def _read_requests(self) -> None:
+        session, peer = self._session, self._peer
+        settings = session.core.settings
+        lease = None
+        with trio.move_on_after(settings.handshake_timeout / 1000):
+            lease = await peer.receive(_INT32, _carries_records)
+        while lease:
+            with lease:
+                if session.sasl_version == 0 and not session.has_logged_in:
+                    await login.log_in(session, bytes(lease.view))
+                    peer.send([_INT32.pack(0)])
+                else:
+                    await self._begin(lease)
+            while (
+                len(self._turns) >= settings.max_in_flight
+                or self._unanswered_items > _MOST_UNANSWERED_ITEMS
+            ) and self._turns[-1].api.key in OVERLAPPING:
+                await self._answered.park()
+            lease = await peer.receive(_INT32, _carries_records)
+
+    async def _begin(self, lease: Lease) -> None:
+        """Raises Refusal if the connection must end, as Kafka has no reply for a whole request."""
+        cursor = Cursor(lease.view, self._max_items)
+        header = _HEADER.read(cursor)
+        api, version = self._check_header(header), header["version"]
+        if self._turns and not {api.key, self._turns[-1].api.key} <= OVERLAPPING:
+            await self._wait_holding(lease)
+        correlation_id = header["correlation_id"]
+        if version > api.newest:
+            self._send(api, 0, correlation_id, login.TOO_NEW)
+            return
+        if version >= api.first_flexible:
+            _TAGS.read(cursor)
+        body = api.request_codec(version).read(cursor)
+        client_id = (header["client_id"] or "")[: self._session.core.settings.max_name_bytes]
+        call = Call(self._session, version, client_id, body, ExitStack())
+        result = await HANDLERS[api.key](call)
+        call.body = {}  # It may be large, and hold views of memory that is about to be reused.
+        if isinstance(result, dict):
+            await self._answer_all()
+            self._send(api, version, correlation_id, result)
+            if call.hang_up:
+                raise Refusal(ErrorCode.AUTHENTICATION_FAILED, call.hang_up)
+            await trio.lowlevel.checkpoint()  # Many more such requests may have been read.
+        else:
+            items = self._max_items - cursor.items_left
+            self._turns.append(_Turn(api, correlation_id, call, result, items))
+            self._unanswered_items += items
+            self._arrived.unpark()
+
+    def _check_header(self, header: Body) -> Api:
+        api, version = APIS.get(header["key"]), header["version"]
+        if api is None:
+            raise Refusal(ErrorCode.UNSUPPORTED, f"Kafka's API {header['key']} is not served")
+        if version < api.oldest or (version > api.newest and api is not API_VERSIONS):
+            raise Refusal(ErrorCode.UNSUPPORTED, f"version {version} of {api.name} is not served")
+        if self._session.principal:
+            self._session.principal.require_current()
+        elif api.key not in BEFORE_LOGIN:
+            raise Refusal(
+                ErrorCode.AUTHENTICATION_FAILED,
+                f"it sent {api.name} without logging in; give it a user and a password for "
+                "SASL/PLAIN",
+            )
+        return api
+
+    async def _wait_holding(self, lease: Lease) -> None:
+        """A join may keep the next request waiting for long, and that must not starve others."""
+        core = self._session.core
+        stalls = (core.pool if _carries_records(lease.view) else core.control_pool).stalls
+        if lease.size and self._turns[-1].api.key not in OVERLAPPING:
+            stalls[self] = trio.current_time(), self._peer.abort
+        try:
+            await self._answer_all()
+        finally:
+            stalls.pop(self, None)
+
+    async def _answer_all(self) -> None:
+        while self._turns:
+            if hurry := self._turns[0].call.hurry:
+                hurry()
+            await self._answered.park()
+
+    async def _answer_in_turn(self, connection: trio.CancelScope) -> None:
+        while True:
+            while not self._turns:
+                await self._arrived.park()
+            api, correlation_id, call, finish, items = self._turns[0]
+            body = await finish()
+            if body is not None:
+                self._send(api, call.version, correlation_id, body, call)
+            self._turns.popleft()
+            self._unanswered_items -= items
+            self._answered.unpark()
+            if call.hang_up:
+                self._note_closing(call.hang_up)
+                connection.cancel()
+                return
+            del call, finish, body  # An idle connection holds nothing.
+
+    def _send(
+        self, api: Api, version: int, correlation_id: int, body: Body, call: Call | None = None
+    ) -> None:
+        # A client must be able to read the reply to ApiVersions before it knows any version.
+        has_tags = version >= api.first_flexible and api is not API_VERSIONS
+        parts: list[Buffer] = [b"", _INT32.pack(correlation_id), b"\x00" if has_tags else b""]
+        parts += api.reply_codec(version).write(body)
+        parts[0] = _INT32.pack(sum(map(len, parts)))
+        buffers: list[Buffer] = []
+        for is_large, run in groupby(parts, lambda part: len(part) > _MOST_JOINED_BYTES):
+            pieces = list(run)
+            buffers += pieces if is_large else [b"".join(pieces)]
+        if call:
+            self._peer.send(buffers, call.resources.close, leased_bytes=call.leased_bytes)
+        else:
+            self._peer.send(buffers)
+
+    def _note_closing(self, reason: str) -> None:
+        logger.info("closing the Kafka connection from %s: %s", self._peer.address, reason)
+
+
+def _carries_records(request: memoryview) -> bool:
+    return request[:2] == _PRODUCE_KEY

@@ -1,0 +1,56 @@
+"""The Kafka listener as the daemon sees it: what its connections share, and how each begins."""
+
+import logging
+
+import trio
+
+from tailrace_protocol.errors import ErrorCode
+
+from ..core import Core
+from ..network.peer import Peer
+from .call import Session
+from .connection import Connection
+from .coordinator import Coordinator
+from .inspection import Inspector
+
+logger = logging.getLogger("tailrace.kafka")
+
+_GROUPS_SHARE = 8  # Groups may hold one part in this many of max_buffered_bytes.
+
+
+class KafkaListener:
+    def __init__(self, core: Core) -> None:
+        settings = core.settings
+        self._core = core
+        self._coordinator = Coordinator(
+            core.groups.registry, settings.max_buffered_bytes // _GROUPS_SHARE
+        )
+        self._inspector = Inspector(settings.max_uncompressed_bytes)
+        self._large_conversion = trio.Lock()
+        self._sessions: set[Session] = set()
+        core.access.on_change(self._close_lapsed)
+
+    async def run_timers(self) -> None:
+        await self._coordinator.run_timers()
+
+    async def serve_connection(self, peer: Peer) -> None:
+        if peer.refusal:  # Kafka's protocol has no way to say why.
+            if peer.refusal.code == ErrorCode.TLS_REQUIRED:
+                logger.info("closing the Kafka connection from %s: %s", peer.address, peer.refusal)
+            return
+        core = self._core
+        session = Session(core, peer, self._coordinator, self._inspector, self._large_conversion)
+        core.access.refresh()
+        if not core.access.required:
+            session.principal = await core.access.authenticate(None, None, session.address)
+            peer.established()
+        self._sessions.add(session)
+        try:
+            await Connection(session).serve()
+        finally:
+            self._sessions.remove(session)
+
+    def _close_lapsed(self) -> None:
+        for session in self._sessions:
+            if session.principal and not session.principal.is_current:
+                session.peer.abort("the users have changed, and it must log in again")

@@ -1,0 +1,163 @@
+"""Metadata, topics and settings on the wire."""
+
+import uuid
+
+import pytest
+from kio.schema.errors import ErrorCode as E
+
+from tailrace_broker.testing import running_broker
+from tests.support.kafka_batches import batch_of
+from tests.support.kafka_wire import Wire, fresh_name
+
+SET, DELETE, APPEND, SUBTRACT = range(4)
+
+
+def look_up(wire, name, create=False):
+    return wire.ask("Metadata", topics=[{"name": name}], allow_auto_topic_creation=create).topics[0]
+
+
+def alter(wire, topic, name, operation, value=None, **more):
+    configs = [{"name": name, "config_operation": operation, "value": value}]
+    resource = {"resource_type": 2, "resource_name": topic, "configs": configs}
+    return wire.ask("IncrementalAlterConfigs", resources=[resource], **more).responses[0]
+
+
+def test_metadata_creates_a_topic_only_when_asked_to(wire):
+    name = fresh_name()
+    assert look_up(wire, name).error_code == E.unknown_topic_or_partition
+    assert len(look_up(wire, name, create=True).partitions) == 1
+    assert look_up(wire, "../x", create=True).error_code == E.invalid_topic_exception
+
+
+def test_an_empty_list_means_every_topic_in_version_0_and_none_after(wire):
+    name = wire.create()
+    for version, asked in ((0, []), (1, None)):
+        assert name in [topic.name for topic in wire.ask("Metadata", version, topics=asked).topics]
+    assert wire.ask("Metadata", 1, topics=[]).topics == ()
+    assert len(wire.ask("Metadata", topics=[{"name": name}] * 1000).topics) == 1
+
+
+def test_the_brokers_settings_steer_metadata():
+    settings = {"kafka_advertise": "outside.example:19092", "auto_create_topics": False}
+    with (
+        running_broker(kafka=True, max_topics=1, **settings) as broker,
+        Wire(broker.kafka_address) as wire,
+    ):
+        [node] = wire.ask("Metadata").brokers
+        assert (node.host, node.port) == ("outside.example", 19092)
+        assert look_up(wire, "t", create=True).error_code == E.unknown_topic_or_partition
+        assert wire.configs("0", resource_type=4)["auto.create.topics.enable"].value == "false"
+        wire.create()
+        refused = wire.try_create("another")
+        assert (refused.error_code, "max_topics" in refused.error_message) == (
+            E.policy_violation,
+            True,
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"name": "a b"}, E.invalid_topic_exception, "name"),
+        ({"name": "x" * 32000}, E.invalid_topic_exception, "name"),
+        ({"partitions": 0}, E.invalid_partitions, "partition"),
+        ({"replication_factor": 3}, E.invalid_replication_factor, "one node"),
+        (
+            {"partitions": -1, "assignments": [{"broker_ids": [1]}]},
+            E.invalid_replica_assignment,
+            "node 0",
+        ),
+        ({"configs": {"retention.mss": "1"}}, E.invalid_config, "did you mean retention.ms?"),
+        ({"configs": {"retention.ms": "7d"}}, E.invalid_config, "not a whole number"),
+        ({"configs": {"segment.bytes": "5"}}, E.invalid_config, "segment.bytes: '5' is below"),
+        ({"configs": {"cleanup.policy": "x"}}, E.invalid_config, "cleanup.policy"),
+        ({"configs": {"min.insync.replicas": "2"}}, E.invalid_config, "always 1"),
+        ({"configs": {"max.message.bytes": "999999999"}}, E.invalid_config, "max_batch_bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_topic_that_cannot_be_created_is_told_why(wire, options, error, words):
+    options = {"name": fresh_name()} | options
+    refused = wire.try_create(**options)
+    assert refused.error_code == error
+    assert words in refused.error_message
+    assert look_up(wire, options["name"]).partitions == ()
+
+
+def test_a_topic_is_created_once(wire):
+    assignments = [{"partition_index": index, "broker_ids": [0]} for index in (1, 0)]
+    created = wire.try_create(fresh_name(), -1, assignments=assignments)
+    assert (created.num_partitions, created.topic_id) == (2, look_up(wire, created.name).topic_id)
+    assert wire.try_create(created.name).error_code == E.topic_already_exists
+    [twice] = wire.ask("CreateTopics", topics=[{"name": "twice"}] * 2).topics
+    assert twice.error_code == E.invalid_request
+
+
+def test_validation_alone_changes_nothing(wire):
+    checked = wire.try_create(fresh_name(), validate_only=True)
+    assert (checked.error_code, look_up(wire, checked.name).partitions) == (E.none, ())
+    topic = wire.create()
+    grown = wire.ask("CreatePartitions", topics=[{"name": topic, "count": 2}], validate_only=True)
+    assert (grown.results[0].error_code, len(look_up(wire, topic).partitions)) == (E.none, 1)
+    assert alter(wire, topic, "retention.ms", SET, "5", validate_only=True).error_code == E.none
+    assert wire.configs(topic)["retention.ms"].value == "-1"
+
+
+def test_partitions_can_only_be_added(wire):
+    topic = wire.create(2)
+    for count in (1, 2):
+        [result] = wire.ask("CreatePartitions", topics=[{"name": topic, "count": count}]).results
+        assert result.error_code == E.invalid_partitions
+
+
+def test_a_topic_is_deleted_by_its_id_and_comes_back_with_another(wire):
+    name = wire.create()
+    first = look_up(wire, name).topic_id
+    asked = [{"name": None, "topic_id": each} for each in (first, uuid.UUID(int=5))]
+    deleted, unknown = wire.ask("DeleteTopics", topics=asked).responses
+    assert (deleted.name, deleted.error_code, unknown.error_code) == (
+        name,
+        E.none,
+        E.unknown_topic_id,
+    )
+    assert look_up(wire, name, create=True).topic_id != first
+
+
+def test_records_are_deleted_up_to_the_end_and_no_further(wire):
+    topic = wire.create()
+    wire.produce(topic, batch_of(b"a", b"b"))
+    asked = [{"name": topic, "partitions": [{"offset": offset} for offset in (3, -1, 1)]}]
+    results = wire.ask("DeleteRecords", topics=asked).topics[0].partitions
+    assert [each.error_code or each.low_watermark for each in results] == [
+        E.offset_out_of_range,
+        2,
+        2,
+    ]
+
+
+def test_settings_go_in_and_come_out_under_kafkas_names(wire):
+    given = {
+        "cleanup.policy": "compact,delete",
+        "delete.retention.ms": "0",
+        "index.interval.bytes": "4096",
+        "retention.bytes": "-1",
+        "retention.ms": "604800000",
+        "segment.bytes": "1073741824",
+        "segment.ms": "1500",
+        "message.timestamp.type": "CreateTime",
+    }
+    configs = wire.configs(wire.create(configs=given))
+    assert {name: configs[name].value for name in given} == given
+
+
+def test_the_cleanup_policy_is_altered_as_a_list(wire):
+    topic = wire.create()
+    for operation, value, expected in (
+        (APPEND, "compact", "compact,delete"),
+        (SUBTRACT, "delete", "compact"),
+        (SET, "delete, compact", "compact,delete"),
+        (DELETE, None, "delete"),
+    ):
+        assert alter(wire, topic, "cleanup.policy", operation, value).error_code == E.none
+        assert wire.configs(topic)["cleanup.policy"].value == expected
+    assert alter(wire, topic, "retention.ms", APPEND, "1").error_code == E.invalid_config

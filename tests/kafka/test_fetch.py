@@ -1,0 +1,158 @@
+"""Fetches, their limits and their waits, and the offsets and epochs that readers go by."""
+
+import select
+
+from kio.schema.errors import ErrorCode as E
+
+import tailrace.sync
+from tailrace_broker.testing import running_broker
+from tests.support.kafka_batches import batch_of, build_batch, read_batches
+from tests.support.kafka_wire import Wire, fetching, values_of
+
+FOR_EVER = 3_600_000
+
+
+def only_partition(reply):
+    [partition] = reply.responses[0].partitions
+    return partition
+
+
+def is_answered(wire):
+    return bool(select.select([wire.socket], [], [], 0)[0])
+
+
+def test_a_batch_comes_back_as_it_was_sent(wire):
+    topic, batch = wire.create(), batch_of(b"x" * 500, b"y", codec="snappy")
+    wire.produce(topic, batch)
+    assert wire.fetch(topic, 1).records[16:] == batch[16:]
+
+
+def test_a_waiting_fetch_is_woken_by_a_record_in_any_of_its_partitions(wire, other):
+    topic = wire.create(3)
+    wire.send("Fetch", **fetching(topic, {0: 0, 1: 0, 2: 0}, max_wait=FOR_EVER))
+    other.ask("Metadata")
+    assert not is_answered(wire)
+    other.produce(topic, batch_of(b"a"), partition=2)
+    assert [values_of(each) for each in wire.receive().responses[0].partitions] == [[], [], [b"a"]]
+
+
+def test_a_fetch_waits_for_its_least_bytes(wire, other):
+    topic = wire.create()
+    other.produce(topic, batch_of(bytes(400)))
+    wire.send("Fetch", **fetching(topic, {0: 0}, max_wait=FOR_EVER, min_bytes=1200))
+    other.produce(topic, batch_of(bytes(400)))
+    other.ask("Metadata")
+    assert not is_answered(wire)
+    other.produce(topic, batch_of(bytes(400)))
+    assert len(values_of(only_partition(wire.receive()))) == 3
+
+
+def test_at_the_end_of_its_wait_a_fetch_gives_what_there_is(wire):
+    topic = wire.create()
+    assert wire.fetch(topic, max_wait=20).records == b""
+    wire.produce(topic, batch_of(b"a"))
+    assert values_of(wire.fetch(topic, max_wait=20, min_bytes=9999)) == [b"a"]
+
+
+def test_a_waiting_fetch_holds_up_no_heartbeat_or_commit_on_its_connection(wire):
+    topic = wire.create()
+    member = wire.settle(topic)
+    wire.send("Fetch", **fetching(topic, {0: 0}, max_wait=FOR_EVER))
+    wire.send("Heartbeat", **member)
+    assert only_partition(wire.receive()).records == b""
+    assert wire.receive().error_code == E.none
+
+
+def test_deleting_a_topic_ends_a_waiting_fetch(wire, other):
+    topic = wire.create()
+    wire.send("Fetch", **fetching(topic, {0: 0}, max_wait=FOR_EVER))
+    other.ask("DeleteTopics", topics=[{"name": topic}])
+    assert only_partition(wire.receive()).error_code == E.unknown_topic_or_partition
+
+
+def test_only_the_first_batch_of_a_reply_may_be_over_the_limits(wire):
+    topic = wire.create(2)
+    for partition in (0, 0, 0, 1, 1, 1):
+        wire.produce(topic, batch_of(bytes(1000)), partition)
+
+    def counts(**limits):
+        reply = wire.ask("Fetch", **fetching(topic, {0: 0, 1: 0}, **limits))
+        return [len(values_of(each)) for each in reply.responses[0].partitions]
+
+    assert counts(max_bytes=0) == counts(partition_max_bytes=10) == [1, 0]
+    assert counts(partition_max_bytes=2500) == [2, 2]
+    assert counts(max_bytes=5000) == [3, 1]
+
+
+def test_an_offset_outside_the_log_is_refused_without_a_wait(wire):
+    topic = wire.create()
+    wire.produce(topic, batch_of(b"a", b"b"))
+    wire.ask("DeleteRecords", topics=[{"name": topic, "partitions": [{"offset": 1}]}])
+    for offset in (-1, 0, 3):
+        assert wire.fetch(topic, offset, max_wait=FOR_EVER).error_code == E.offset_out_of_range
+
+
+def test_fetch_sessions_are_declined(wire):
+    request = fetching(wire.create(), {0: 0})
+    assert wire.ask("Fetch", **request, session_epoch=0).session_id == 0
+    reply = wire.ask("Fetch", **request, session_id=5, session_epoch=1)
+    assert reply.error_code == E.fetch_session_id_not_found
+
+
+def test_native_frames_are_converted_from_the_offset_asked_for(broker, wire):
+    topic, sent = wire.create(), [b"%d" % number for number in range(20_000)]
+    with tailrace.sync.connect(broker.address) as client, client.producer() as producer:
+        producer.send_batch(topic, sent)
+    rows = []
+    while len(rows) < len(sent) - 7:
+        rows += read_batches(wire.fetch(topic, 7 + len(rows), partition_max_bytes=1000).records)
+    assert [(row[0], row[3]) for row in rows] == list(enumerate(sent))[7:]
+
+
+def test_the_record_with_the_greatest_timestamp_is_found(wire):
+    topic = wire.create()
+    assert wire.offset(topic, -3).offset == -1
+    for times in ((5, 9), (3, 12, 12), (7,)):
+        wire.produce(topic, build_batch([(time, None, b"v", ()) for time in times]))
+    found = wire.offset(topic, -3)
+    assert (found.offset, found.timestamp) == (3, 12)
+
+
+def test_metadata_batches_and_offsets_agree_on_the_epochs_of_several_runs(tmp_path):
+    epochs = []
+    for run in range(3):
+        with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
+            [topic] = wire.ask("Metadata", topics=[{"name": "t"}]).topics
+            epochs.append(topic.partitions[0].leader_epoch)
+            if run != 1:
+                wire.produce("t", batch_of(b"a", b"b"))
+            if run < 2:
+                continue
+            first, _, last = epochs
+            assert epochs == sorted(set(epochs))
+            assert [int.from_bytes(wire.fetch("t", at).records[12:16]) for at in (0, 2)] == [
+                first,
+                last,
+            ]
+            assert [wire.offset("t", place).leader_epoch for place in (-2, -1)] == [first, last]
+            asked = [{"leader_epoch": epoch} for epoch in (*epochs, last + 1)]
+            reply = wire.ask("OffsetForLeaderEpoch", topics=[{"topic": "t", "partitions": asked}])
+            assert [each.end_offset for each in reply.topics[0].partitions] == [2, 2, 4, -1]
+            assert [
+                wire.fetch("t", current_leader_epoch=epoch).error_code
+                for epoch in (first, last, last + 1)
+            ] == [E.fenced_leader_epoch, E.none, E.unknown_leader_epoch]
+
+
+def test_a_damaged_batch_is_an_error_and_its_neighbours_are_served(tmp_path):
+    with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
+        topic = wire.create()
+        for value in (b"before", b"damaged", b"after"):
+            wire.produce(topic, batch_of(value))
+    [path] = tmp_path.rglob("*.log")
+    path.write_bytes(path.read_bytes().replace(b"damaged", b"Damaged"))
+
+    with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
+        assert values_of(wire.fetch(topic, 0)) == [b"before"]
+        assert wire.fetch(topic, 1).error_code == E.corrupt_message
+        assert values_of(wire.fetch(topic, 2)) == [b"after"]

@@ -1,0 +1,141 @@
+"""Produce requests, one at a time and pipelined."""
+
+import gzip
+import tracemalloc
+
+import cramjam
+import pytest
+from kio.schema.errors import ErrorCode as E
+
+import tailrace.sync
+from tailrace_broker.testing import running_broker
+from tests.support.kafka_batches import CODECS, altered, batch_of, build_batch
+from tests.support.kafka_wire import Wire, producing, values_of
+
+GOOD = batch_of(b"a", b"b")
+
+
+@pytest.fixture(scope="module")
+def broker():
+    limits = {"max_batch_bytes": "1MB", "max_uncompressed_bytes": "4MB"}
+    with running_broker(kafka=True, **limits) as running:
+        yield running
+
+
+def test_pipelined_requests_are_stored_and_answered_in_the_order_sent(wire):
+    topic = wire.create(2)
+    for number in range(300):
+        wire.send("Produce", **producing(topic, batch_of(b"%d" % number), number % 2, acks=1))
+    wire.send("ListOffsets", topics=[{"name": topic, "partitions": [{"timestamp": -1}]}])
+    offsets = [wire.receive().responses[0].partition_responses[0].base_offset for _ in range(300)]
+    assert offsets == [number // 2 for number in range(300)]
+    assert wire.receive().topics[0].partitions[0].offset == 150
+    assert values_of(wire.fetch(topic)) == [b"%d" % number for number in range(0, 300, 2)]
+
+
+def test_without_acks_there_is_no_reply_and_an_error_closes_the_connection(wire):
+    topic = wire.create()
+    wire.send("Produce", **producing(topic, GOOD, acks=0))
+    assert values_of(wire.fetch(topic)) == [b"a", b"b"]
+    wire.send("Produce", **producing(topic, GOOD, partition=1, acks=0))
+    assert wire.receive_bytes() is None
+
+
+def test_without_acks_what_was_sent_before_hanging_up_is_stored(broker, wire):
+    topic = wire.create()
+    with Wire(broker.kafka_address) as brief:
+        for _ in range(200):
+            brief.send("Produce", **producing(topic, GOOD, acks=0))
+    assert len(broker.records(topic, 400, timeout=60)) == 400
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"batch": GOOD[:-1] + b"x"}, E.corrupt_message, "CRC"),
+        ({"batch": None}, E.corrupt_message, "cut short"),
+        ({"batch": GOOD + GOOD}, E.invalid_record, "one batch"),
+        ({"batch": altered(GOOD, attributes=0x10)}, E.invalid_record, "transactional"),
+        ({"batch": batch_of(bytes(10**6))}, E.message_too_large, "max_batch_bytes"),
+        ({"partition": -1}, E.unknown_topic_or_partition, "partition"),
+        ({"topic": "missing"}, E.unknown_topic_or_partition, "missing"),
+        ({"acks": 2}, E.invalid_required_acks, "acks"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refused_batch_is_named_and_later_ones_go_on(wire, change, error, words):
+    topic = wire.create()
+    reply = wire.ask("Produce", **producing(**{"topic": topic, "batch": GOOD} | change))
+    [refused] = reply.responses[0].partition_responses
+    assert refused.error_code == error
+    assert words in refused.error_message
+    assert wire.produce(topic, GOOD).base_offset == 0
+
+
+def test_sequences_are_followed_and_a_repeat_gets_its_first_offset(wire):
+    topic, producer_id = wire.create(), wire.ask("InitProducerId").producer_id
+
+    def send(epoch, sequence):
+        result = wire.produce(topic, batch_of(b"a", b"b", producer=(producer_id, epoch, sequence)))
+        return result.error_code or result.base_offset
+
+    last = (1 << 31) - 2
+    assert [send(0, last), send(0, 0), send(0, last), send(0, 0)] == [0, 2, 0, 2]
+    assert send(0, 9) == send(1, 2) == E.out_of_order_sequence_number
+    assert send(1, 0) == 4
+    assert send(0, 2) == E.invalid_producer_epoch
+
+
+def test_a_compacted_topic_needs_a_key_on_every_record(wire):
+    topic = wire.create(configs={"cleanup.policy": "compact"})
+    keyed = [(1, b"k", bytes(1000), ())] * 3000
+    refused = wire.produce(topic, build_batch([*keyed, (1, None, b"v", ())], "gzip"))
+    assert (refused.error_code, "key" in refused.error_message) == (E.invalid_record, True)
+    assert wire.produce(topic, build_batch(keyed, "gzip")).base_offset == 0
+
+
+def test_a_batch_without_its_greatest_timestamp_is_still_found_by_time(wire):
+    topic = wire.create()
+    batch = build_batch([(5, None, b"a", ()), (9, None, b"b", ()), (7, None, b"c", ())])
+    wire.produce(topic, altered(batch, max_timestamp=-1))
+    assert wire.offset(topic, 8).offset == 1
+
+
+@pytest.mark.parametrize("codec", ["gzip", "zstd"])
+def test_a_batch_that_inflates_past_the_limit_is_refused_in_bounded_memory(wire, codec):
+    compress = gzip.compress if codec == "gzip" else cramjam.zstd.compress
+    inside = bytes(compress(bytes(1 << 20))) * 500 + b"never reached"
+    topic, bomb = wire.create(), altered(GOOD, inside=inside, attributes=CODECS[codec])
+    tracemalloc.start()
+    try:
+        refused = wire.produce(topic, bomb)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert refused.error_code == E.message_too_large
+    assert "max_uncompressed_bytes" in refused.error_message
+    assert peak < 50 << 20
+
+
+def test_malformed_insides_are_reported_like_damage_and_stop_nothing_else(broker, wire):
+    topic = wire.create()
+    for batch in (GOOD, altered(GOOD, inside=b"\x7f" * 20), batch_of(b"c")):
+        assert wire.produce(topic, batch).error_code == E.none
+    with tailrace.sync.connect(broker.address) as client:
+        with (
+            pytest.raises(tailrace.OffsetsLost) as caught,
+            client.consumer(topic, until="end") as consumer,
+        ):
+            list(consumer)
+        assert (caught.value.offset, caught.value.resume_offset) == (2, 4)
+        with client.consumer(topic, until="end", on_gap="skip") as consumer:
+            assert [record.value for record in consumer] == [b"a", b"b", b"c"]
+        assert "offsets 2 to 3" in client.describe_topic(topic).partitions[0].problems[0]
+
+
+def test_every_request_for_a_transaction_is_refused(wire):
+    refused = E.transactional_id_authorization_failed
+    assert wire.ask("InitProducerId", transactional_id="x").error_code == refused
+    assert wire.ask("FindCoordinator", 3, key="x", key_type=1).error_code == refused
+    reply = wire.ask("Produce", transactional_id="x", **producing(wire.create(), GOOD))
+    assert reply.responses[0].partition_responses[0].error_code == refused

@@ -1,0 +1,158 @@
+"""Every advertised version of every API does its job on a real broker, as kio reads it."""
+
+import struct
+
+import pytest
+from kio.schema.errors import ErrorCode as E
+
+from tailrace_broker.kafka.apis import APIS
+from tests.support.kafka_batches import batch_of, build_batch
+from tests.support.kafka_wire import Wire, fresh_name, sized, values_of
+
+
+def records(wire, address):
+    topic = wire.create()
+    assert wire.produce(topic, batch_of(b"a", b"b")).base_offset == 0
+    produced = wire.produce(topic, build_batch([(2000, None, b"c", ()), (3000, None, b"d", ())]))
+    assert (produced.index, produced.error_code, produced.base_offset) == (0, E.none, 2)
+
+    asked = [{"name": topic, "partitions": [{"offset": 1}]}]
+    [deleted] = wire.ask("DeleteRecords", topics=asked).topics[0].partitions
+    assert (deleted.error_code, deleted.low_watermark) == (E.none, 1)
+
+    fetched = wire.fetch(topic, 3)
+    assert values_of(fetched) == [b"c", b"d"]
+    assert (fetched.high_watermark, fetched.last_stable_offset) == (4, 4)
+    assert getattr(fetched, "log_start_offset", 1) == 1
+    assert getattr(fetched, "preferred_read_replica", -1) == -1
+
+    found = [wire.offset(topic, timestamp) for timestamp in (-2, -1, 2500, 9000)]
+    assert [(each.offset, each.timestamp) for each in found] == [
+        (1, -1),
+        (4, -1),
+        (3, 3000),
+        (-1, -1),
+    ]
+
+    epoch = int.from_bytes(fetched.records[12:16])
+    assert [getattr(each, "leader_epoch", epoch) for each in found[:3]] == [epoch] * 3
+    asked = [{"topic": topic, "partitions": [{"leader_epoch": epoch}]}]
+    [end] = wire.ask("OffsetForLeaderEpoch", topics=asked).topics[0].partitions
+    assert (end.leader_epoch, end.end_offset) == (epoch, 4)
+
+
+def topics(wire, address):
+    created = wire.try_create(name := fresh_name(), 2)
+    assert (created.error_code, getattr(created, "num_partitions", 2)) == (E.none, 2)
+    grown = wire.ask("CreatePartitions", topics=[{"name": name, "count": 3, "assignments": None}])
+    assert grown.results[0].error_code == E.none
+
+    metadata = wire.ask("Metadata", topics=[{"name": name}])
+    assert [f"{node.host}:{node.port}" for node in metadata.brokers] == [address]
+    assert [
+        (each.partition_index, each.leader_id, each.replica_nodes, each.isr_nodes)
+        for each in metadata.topics[0].partitions
+    ] == [(index, 0, (0,), (0,)) for index in range(3)]
+
+    deleted = wire.ask("DeleteTopics", topic_names=[name], topics=[{"name": name}])
+    assert (deleted.responses[0].name, deleted.responses[0].error_code) == (name, E.none)
+    assert wire.fetch(name).error_code == E.unknown_topic_or_partition
+
+
+def configs(wire, address):
+    topic = wire.create(configs={"segment.ms": "60000"})
+
+    def alter(api, name, value):
+        resource = {"resource_type": 2, "resource_name": topic}
+        reply = wire.ask(api, resources=[resource | {"configs": [{"name": name, "value": value}]}])
+        assert reply.responses[0].error_code == E.none
+        return {k: each.value for k, each in wire.configs(topic).items() if each.config_source == 1}
+
+    both = {"segment.ms": "60000", "retention.ms": "5000"}
+    assert alter("IncrementalAlterConfigs", "retention.ms", "5000") == both
+    assert alter("AlterConfigs", "cleanup.policy", "compact") == {"cleanup.policy": "compact"}
+
+
+def groups(wire, address):
+    topic, group = wire.create(), fresh_name("g")
+    found = wire.ask("FindCoordinator", key=group, coordinator_keys=[group])
+    found = getattr(found, "coordinators", [found])[0]
+    assert (found.error_code, found.node_id, f"{found.host}:{found.port}") == (E.none, 0, address)
+
+    member = wire.settle(group)
+    assert wire.ask("Heartbeat", **member).error_code == E.none
+    assert wire.commit(topic, 5, **member, committed_metadata="note") == E.none
+    committed = wire.committed(topic, group)
+    assert (committed.committed_offset, committed.metadata) == (5, "note")
+
+    [shown] = wire.ask("DescribeGroups", groups=[group]).groups
+    assert (shown.group_state, shown.protocol_type, shown.protocol_data) == (
+        "Stable",
+        "consumer",
+        "range",
+    )
+    assert [
+        (m.member_id, m.client_id, m.client_host, m.member_assignment) for m in shown.members
+    ] == [(member["member_id"], "wire", "/127.0.0.1", b"share")]
+    listed = wire.ask("ListGroups").groups
+    assert (group, "consumer") in [(each.group_id, each.protocol_type) for each in listed]
+
+    assert wire.ask("LeaveGroup", **member, members=[member]).error_code == E.none
+    assert wire.ask("Heartbeat", **member).error_code == E.unknown_member_id
+    assert wire.commit(wire.create(), 1, group) == E.none
+    wire.ask("OffsetDelete", group_id=group, topics=[{"name": topic, "partitions": [{}]}])
+    assert wire.committed(topic, group).committed_offset == -1
+    assert wire.ask("DeleteGroups", groups_names=[group]).results[0].error_code == E.none
+    assert wire.ask("DescribeGroups", groups=[group]).groups[0].group_state == "Dead"
+
+
+def introductions(wire, address):
+    served = {(a.api_key, a.min_version, a.max_version) for a in wire.ask("ApiVersions").api_keys}
+    assert served == {(api.key, api.oldest, api.newest) for api in APIS.values()}
+    if wire.versions.get("SaslHandshake") == 0:  # The token follows bare.
+        assert wire.ask("SaslHandshake", mechanism="PLAIN").mechanisms == ("PLAIN",)
+        wire.socket.sendall(sized(b"\0user\0password"))
+        assert wire.receive_bytes() == b""
+    else:
+        assert wire.log_in("user", "password").error_code == E.none
+    cluster = wire.ask("DescribeCluster")
+    assert (cluster.controller_id, [node.broker_id for node in cluster.brokers]) == (0, [0])
+    first, second = wire.ask("InitProducerId"), wire.ask("InitProducerId")
+    assert 0 <= first.producer_id < second.producer_id
+    assert first.producer_epoch == 0
+
+
+SCENARIOS = {
+    records: "Produce Fetch ListOffsets DeleteRecords OffsetForLeaderEpoch",
+    topics: "Metadata CreateTopics CreatePartitions DeleteTopics",
+    configs: "DescribeConfigs AlterConfigs IncrementalAlterConfigs",
+    groups: "FindCoordinator JoinGroup SyncGroup Heartbeat LeaveGroup OffsetCommit OffsetFetch "
+    "OffsetDelete DescribeGroups ListGroups DeleteGroups",
+    introductions: "ApiVersions SaslHandshake SaslAuthenticate DescribeCluster InitProducerId",
+}
+SCENARIO_OF = {name: scenario for scenario, names in SCENARIOS.items() for name in names.split()}
+
+
+@pytest.mark.parametrize("api", APIS.values(), ids=lambda api: api.name)
+def test_each_version_does_its_job(broker, api):
+    for version in range(3 if api.name == "Produce" else api.oldest, api.newest + 1):
+        with Wire(broker.kafka_address, {api.name: version}) as wire:
+            SCENARIO_OF[api.name](wire, broker.kafka_address)
+
+
+@pytest.mark.parametrize("version", [0, 1, 2])
+def test_the_produce_versions_of_older_formats_are_refused(wire, version):
+    topic = wire.create()
+    partitions = struct.pack(">ih", 1, len(topic)) + topic.encode() + struct.pack(">ii", 1, 0)
+    head = struct.pack(">hhihhi", 0, version, 7, -1, 1, 1000)
+    wire.socket.sendall(sized(head + partitions + sized(batch_of(b"a"))))
+    assert wire.receive_bytes().startswith(struct.pack(">i", 7) + partitions + b"\x00\x23")
+    assert wire.offset(topic, -1).offset == 0
+
+
+def test_an_api_versions_request_from_the_future_is_told_what_is_served(wire):
+    wire.socket.sendall(sized(struct.pack(">hhih", 18, 99, 7, -1) + b"unknown fields"))
+    reply = wire.receive_bytes()
+    assert reply[:10] == struct.pack(">ihi", 7, 35, len(APIS))
+    assert (18, 0, 4) in struct.iter_unpack(">hhh", reply[10:])
+    assert wire.ask("ApiVersions").error_code == E.none
