@@ -10,8 +10,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tailrace_broker.kafka.classic_group import Application, ClassicGroup, State
+from tailrace_broker.kafka.classic_group import ClassicGroup, State
 from tailrace_broker.kafka.errors import Code, KafkaRefusal
+from tailrace_broker.kafka.member import Application
 
 SESSION, REBALANCE = 10_000, 60_000
 
@@ -30,7 +31,7 @@ class Room:
 
     def __init__(self):
         self.reasons = []
-        self.group = ClassicGroup(self.reasons.append)
+        self.group = ClassicGroup(self.reasons.append, itertools.count(1).__next__)
         self.now = 0
 
     def admit(self, name, **options):
@@ -189,6 +190,28 @@ def test_a_static_member_can_be_removed_by_its_instance_id():
     room.group.leave("", "B", room.now)
     assert list(room.group.by_id) == ["a"]
     assert code_of(room.group.leave, "", "B", room.now) == Code.UNKNOWN_MEMBER_ID
+
+
+def restored(room):
+    again = Room()
+    again.group.restore(room.group.snapshot(), again.now)
+    return again
+
+
+def test_after_a_restart_members_carry_on_and_the_absent_are_not_waited_for_long():
+    room = restored(settled())
+    assert room.sync("b")[0]["assignment"] == b"for b"
+    room.wait(7000)
+    assert room.group.is_stable
+    room.wait(1000)
+    assert list(room.group.by_id) == ["b"]
+
+
+def test_a_restored_static_member_fences_nobody_until_it_has_been_heard():
+    room = restored(settled(static=True))
+    assert code_of(room.hear, "other", "A") == Code.UNKNOWN_MEMBER_ID
+    room.hear("a", "A")
+    assert code_of(room.hear, "other", "A") == Code.FENCED_INSTANCE_ID
 
 
 class AnyEvents(RuleBasedStateMachine):

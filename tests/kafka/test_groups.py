@@ -93,6 +93,34 @@ def test_a_commit_keeps_its_epoch_and_metadata_across_a_restart(tmp_path):
         )
 
 
+@pytest.mark.parametrize("file", ["whole", "damaged", "overtaken"])
+def test_members_ride_through_a_restart_unless_their_file_cannot_be_trusted(tmp_path, file):
+    path = tmp_path / "kafka-members.dat"
+    with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
+        topic, member = wire.create(), wire.settle("g")
+        assert wire.commit(topic, 5, **member) == E.none
+        content = wait_until(lambda: path.exists() and path.read_bytes())
+        if file == "overtaken":
+            wire.ask("LeaveGroup", group_id="g", members=[member])
+            assert wire.commit(topic, 50, **wire.settle("g")) == E.none
+    path.write_bytes(content.replace(b"share", b"Share") if file == "damaged" else content)
+
+    with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
+        if file == "whole":
+            assert wire.commit(topic, 10, **member) == E.none
+            assert wire.ask("SyncGroup", **member).assignment == b"share"
+        else:
+            assert wire.commit(topic, 10, **member) == E.unknown_member_id
+            assert described(wire, "g").group_state == "Empty"
+
+
+def test_a_member_that_left_just_before_a_restart_is_not_brought_back(tmp_path):
+    for _ in range(2):
+        with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
+            assert described(wire, "g").group_state == "Dead"
+            wire.ask("LeaveGroup", group_id="g", members=[wire.settle("g")])
+
+
 def test_a_group_in_use_keeps_its_commits_from_deletion(wire):
     read, unread, group = wire.create(), wire.create(), fresh_name("g")
     assert (

@@ -8,18 +8,17 @@ import enum
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
 
 import attrs
 
 from tailrace_protocol.messages import MemberState
 
 from .codec import Body
-from .consumer_protocol import CONSUMER, assigned_partitions, subscribed_topics
+from .consumer_protocol import CONSUMER, assigned_partitions
 from .errors import Code, KafkaRefusal
+from .member import Answer, Application, Member
 
-Answer: TypeAlias = Callable[[Body], None]
-_MEMBER_BYTES, _PROTOCOL_BYTES = 1024, 128  # Roughly what each costs before its contents.
+_KEPT = ("token", "generation", "protocol_type", "assignor")
 
 
 class State(enum.StrEnum):
@@ -29,68 +28,15 @@ class State(enum.StrEnum):
     STABLE = "Stable"
 
 
-@attrs.frozen
-class Application:
-    """What a member says of itself when it joins. `protocols` are in order of preference."""
-
-    instance_id: str | None
-    client_id: str
-    address: str
-    session_timeout: int
-    rebalance_timeout: int
-    protocol_type: str
-    protocols: Mapping[str, bytes]
-
-    @property
-    def held_bytes(self) -> int:
-        sizes = (_PROTOCOL_BYTES + len(name) + len(data) for name, data in self.protocols.items())
-        return _MEMBER_BYTES + len(self.protocol_type) + sum(sizes)
-
-    @property
-    def topics(self) -> tuple[str, ...]:
-        if self.protocol_type != CONSUMER:
-            return ()
-        return subscribed_topics(next(iter(self.protocols.values())))
-
-
-@attrs.define(eq=False)
-class Member:
-    id: str
-    application: Application
-    heard_at: float
-    is_new: bool = True  # It has been in no generation, so it owns nothing.
-    has_synced: bool = False
-    assignment: bytes = b""
-    joining: Answer | None = None
-    syncing: Answer | None = None
-
-    @property
-    def name(self) -> str:
-        return self.application.instance_id or self.id
-
-    @property
-    def deadline(self) -> float:
-        """A member cannot send heartbeats while it waits for an answer."""
-        if self.joining or self.syncing:
-            return math.inf
-        return self.heard_at + self.application.session_timeout
-
-    def answer(self, body: Body, now: float) -> None:
-        waiting = self.joining or self.syncing
-        if waiting:
-            self.joining = self.syncing = None
-            self.heard_at = now
-            waiting(body)
-
-
 class ClassicGroup:
     """Every method that takes a member's id raises `KafkaRefusal` if the member may not do that."""
 
     protocol = "kafka"
 
-    def __init__(self, on_rebalance: Callable[[str], None]) -> None:
+    def __init__(self, on_rebalance: Callable[[str], None], next_id: Callable[[], int]) -> None:
         self.state = State.EMPTY
         self.generation = 0
+        self.token = 0  # Stored with the generation's commits. No restart repeats it.
         self.protocol_type = ""
         self.assignor = ""
         self.by_id: dict[str, Member] = {}
@@ -98,6 +44,7 @@ class ClassicGroup:
         self._leader: Member | None = None
         self._round_ends = math.inf  # By when every member must have joined, or synced.
         self._on_rebalance = on_rebalance
+        self._next_id = next_id
 
     @property
     def member_count(self) -> int:
@@ -125,6 +72,35 @@ class ClassicGroup:
         members = self.by_id.values() if self.protocol_type == CONSUMER else ()
         return {place: m.id for m in members for place in assigned_partitions(m.assignment)}
 
+    def snapshot(self) -> Body:
+        """Of a stable group, for `restore`."""
+        assert self._leader
+        members = [
+            attrs.asdict(member.application, recurse=False)
+            | {
+                "id": member.id,
+                "assignment": member.assignment,
+                "protocols": [
+                    {"name": name, "metadata": metadata}
+                    for name, metadata in member.application.protocols.items()
+                ],
+            }
+            for member in self.by_id.values()
+        ]
+        return {key: getattr(self, key) for key in _KEPT} | {
+            "leader": self._leader.id,
+            "members": members,
+        }
+
+    def restore(self, snapshot: Body, now: float) -> None:
+        for key in _KEPT:
+            setattr(self, key, snapshot[key])
+        for each in snapshot["members"]:
+            application = Application.of(each | {"protocol_type": self.protocol_type})
+            member = self._add(Member(each["id"], application, now, assignment=each["assignment"]))
+            member.is_new, member.is_restored, member.has_synced = False, True, True
+        self.state, self._leader = State.STABLE, self.by_id[snapshot["leader"]]
+
     def find_instance(self, instance_id: str | None) -> Member | None:
         return None if instance_id is None else self._by_instance.get(instance_id)
 
@@ -133,9 +109,7 @@ class ClassicGroup:
         member = self.find_instance(application.instance_id)
         self._check_protocols(application, member)
         if member is None:
-            member = self.by_id[member_id] = Member(member_id, application, now, joining=answer)
-            if application.instance_id is not None:
-                self._by_instance[application.instance_id] = member
+            member = self._add(Member(member_id, application, now, joining=answer))
             self._rebalance(f"{member.name} joined", now)
             return
 
@@ -182,7 +156,7 @@ class ClassicGroup:
         member = self._member(member_id, instance_id)
         if generation != self.generation:
             raise KafkaRefusal(Code.ILLEGAL_GENERATION)
-        member.heard_at = now
+        member.heard_at, member.is_restored = now, False
         return member
 
     def leave(self, member_id: str, instance_id: str | None, now: float) -> None:
@@ -212,18 +186,26 @@ class ClassicGroup:
             return
         # A static member keeps its place, and its share, until its session ends.
         for member in list(self.by_id.values()):
-            if not member.joining and member.application.instance_id is None:
+            is_static = member.application.instance_id is not None and not member.is_restored
+            if not member.joining and not is_static:
                 self._forget(member, now)
         if self.by_id and not any(member.joining for member in self.by_id.values()):
             self._start_round(now)
         else:
             self._next_generation(now)
 
+    def _add(self, member: Member) -> Member:
+        self.by_id[member.id] = member
+        if member.application.instance_id is not None:
+            self._by_instance[member.application.instance_id] = member
+        return member
+
     def _member(self, member_id: str, instance_id: str | None) -> Member:
         member = (
             self.by_id.get(member_id) if instance_id is None else self.find_instance(instance_id)
         )
-        if member is None:
+        # Being fenced is fatal to a client, and a restored id may be the older of the two.
+        if member is None or (member.is_restored and member.id != member_id):
             raise KafkaRefusal(Code.UNKNOWN_MEMBER_ID)
         if member.id != member_id:
             raise KafkaRefusal(Code.FENCED_INSTANCE_ID)
@@ -276,6 +258,7 @@ class ClassicGroup:
 
     def _next_generation(self, now: float) -> None:
         self.generation += 1
+        self.token = self._next_id()
         self._start_round(now)
         joined = [member for member in self.by_id.values() if member.joining]
         if not joined:

@@ -20,28 +20,29 @@ _Changes = dict[tuple[int, int], StoredCommit | None]
 
 async def offset_commit(call: Call) -> Body | Later:
     core = call.core
-    changes: _Changes = {}
+    commits: dict[tuple[int, int], StoredCommit] = {}
 
     async def note(partition: Partition, asked: Body) -> Body:
         metadata = asked["metadata"] or ""
         if len(metadata.encode()) > _MAX_METADATA_BYTES:
             raise KafkaRefusal(Code.OFFSET_METADATA_TOO_LARGE)
-        commit = StoredCommit(asked["offset"], asked["epoch"], token, core.now_ms(), metadata)
-        changes[partition.topic.id, partition.index] = commit if commit.offset >= 0 else None
+        commit = StoredCommit(asked["offset"], asked["epoch"], 0, core.now_ms(), metadata)
+        commits[partition.topic.id, partition.index] = commit
         return {}
 
     try:
         call.principal.require(Right.READ, Kind.GROUP, call.body["group"])
     except Refusal as refusal:
         return _all_refused(call.body["topics"], refusal)
-    # Newer than every native grant so far, so that no earlier member can claim a partition back.
-    token = core.next_id()
     topics = await each_partition(call, Right.READ, note)
     try:
-        _check_committer(call)  # Nothing else runs between this and the commit taking its place.
-        return _store(call, changes, topics)
+        token = _token_of_committer(call)  # Nothing else runs until the commit has its place.
     except Refusal as refusal:
         return _all_refused(topics, refusal)
+    changes = {
+        key: c._replace(token=token) if c.offset >= 0 else None for key, c in commits.items()
+    }
+    return _store(call, changes, topics)
 
 
 async def offset_delete(call: Call) -> Body | Later:
@@ -71,14 +72,20 @@ async def offset_fetch(call: Call) -> Body:
     return {"groups": [await _commits_of(call, *each) for each in asked.items()]}
 
 
-def _check_committer(call: Call) -> None:
-    """Whoever is outside a group may commit for it only while it has no members."""
+def _token_of_committer(call: Call) -> int:
+    """Newer than that of any earlier member, so that none can claim its place after a restart.
+
+    Whoever is outside a group may commit for it only while it has no members.
+    """
     body, registry = call.body, call.core.groups.registry
     registry.check_protocol(body["group"], ClassicGroup.protocol)
     if body["generation"] < 0 and registry.find(body["group"]) is None:
         registry.check_room(body["group"])
-    elif hear(call)[0].state is State.SYNCING:
+        return call.core.next_id()
+    group, _ = hear(call)
+    if group.state is State.SYNCING:
         raise KafkaRefusal(Code.REBALANCE_IN_PROGRESS)
+    return group.token
 
 
 def _store(call: Call, changes: _Changes, topics: list[Body]) -> Body | Later:

@@ -10,12 +10,16 @@ import trio
 
 from tailrace_protocol.errors import ErrorCode, Refusal
 
-from ..groups.registry import Registry
+from ..core import Core
 from ..groups.timers import Timers
-from .classic_group import Answer, Application, ClassicGroup
+from .classic_group import ClassicGroup
+from .codec import Body
 from .errors import Code, KafkaRefusal
+from .member import Answer, Application
+from .roster import Roster
 
 _SESSION_TIMEOUTS = range(100, 30 * 60_000 + 1)
+_BUDGET_SHARE = 8  # All subscriptions and assignments may take this part of max_buffered_bytes.
 _MAX_OFFERED_IDS = 10_000
 _SHOWN_CLIENT_ID = 100
 _MAX_GRACE_SECONDS = 0.5
@@ -26,20 +30,22 @@ def now_ms() -> float:
 
 
 class Coordinator:
-    """`max_held_bytes` bounds the subscriptions and assignments of all groups together."""
-
-    def __init__(self, registry: Registry, max_held_bytes: int) -> None:
-        self._registry = registry
-        self._max_held_bytes = max_held_bytes
+    def __init__(self, core: Core) -> None:
+        self._registry = core.groups.registry
+        self._next_id = core.next_id
+        self._max_held_bytes = core.settings.max_buffered_bytes // _BUDGET_SHARE
         self._held_bytes = 0
         self._groups: dict[str, ClassicGroup] = {}
         self._timers = Timers[str]()
         self._sleep = trio.CancelScope()
         # Ids given out and not yet used. They belong to no group, so they hold nobody up.
         self._offered: OrderedDict[str, None] = OrderedDict()
-
-    def find(self, name: str) -> ClassicGroup | None:
-        return self._groups.get(name)
+        self._roster = Roster(core, self._snapshot)
+        for snapshot in self._roster.load():
+            with contextlib.suppress(Refusal):  # A limit has been lowered.
+                self._create(snapshot["name"])
+                with self.changing(snapshot["name"]) as group:
+                    group.restore(snapshot, now_ms())
 
     def get(self, name: str) -> ClassicGroup:
         if name not in self._groups:
@@ -75,9 +81,7 @@ class Coordinator:
 
         del self._offered[member_id]
         if name not in self._groups:
-            group = ClassicGroup(functools.partial(self._registry.record_rebalance, name))
-            self._registry.add(name, group)
-            self._groups[name] = group
+            self._create(name)
         with self.changing(name) as group:
             known = group.find_instance(application.instance_id)
             if known is None:
@@ -110,6 +114,7 @@ class Coordinator:
             yield group
         finally:
             self._held_bytes += group.held_bytes - before
+            self._roster.note_change(name)
             if group.member_count:
                 self._timers.set(name, group.deadline)
                 self._sleep.deadline = min(self._sleep.deadline, self._timers.next_deadline / 1000)
@@ -118,7 +123,12 @@ class Coordinator:
                 self._timers.cancel(name)
                 self._registry.remove(name)
 
-    async def run_timers(self) -> None:
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._roster.run)
+            nursery.start_soon(self._run_timers)
+
+    async def _run_timers(self) -> None:
         while True:
             with trio.move_on_at(self._timers.next_deadline / 1000) as self._sleep:
                 await trio.sleep_forever()
@@ -128,6 +138,17 @@ class Coordinator:
             for name in self._timers.pop_due(now):
                 with self.changing(name) as group:
                     group.expire(now)
+
+    def _create(self, name: str) -> None:
+        group = ClassicGroup(
+            functools.partial(self._registry.record_rebalance, name), self._next_id
+        )
+        self._registry.add(name, group)
+        self._groups[name] = group
+
+    def _snapshot(self, name: str) -> Body | None:
+        group = self._groups.get(name)
+        return group.snapshot() if group and group.is_stable else None
 
     def _check_room(self, more_bytes: int) -> None:
         if more_bytes > 0 and self._held_bytes + more_bytes > self._max_held_bytes:

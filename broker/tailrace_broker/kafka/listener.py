@@ -15,23 +15,18 @@ from .inspection import Inspector
 
 logger = logging.getLogger("tailrace.kafka")
 
-_GROUPS_SHARE = 8  # Groups may hold one part in this many of max_buffered_bytes.
-
 
 class KafkaListener:
     def __init__(self, core: Core) -> None:
-        settings = core.settings
         self._core = core
-        self._coordinator = Coordinator(
-            core.groups.registry, settings.max_buffered_bytes // _GROUPS_SHARE
-        )
-        self._inspector = Inspector(settings.max_uncompressed_bytes)
+        self._coordinator = Coordinator(core)
+        self._inspector = Inspector(core.settings.max_uncompressed_bytes)
         self._large_conversion = trio.Lock()
         self._sessions: set[Session] = set()
         core.access.on_change(self._close_lapsed)
 
     async def run_timers(self) -> None:
-        await self._coordinator.run_timers()
+        await self._coordinator.run()
 
     async def serve_connection(self, peer: Peer) -> None:
         if peer.refusal:  # Kafka's protocol has no way to say why.

@@ -8,10 +8,11 @@ from tailrace_protocol.errors import ErrorCode, Refusal
 
 from ..access import Kind, Right
 from .call import Call, Later
-from .classic_group import Application, ClassicGroup, Member, State
+from .classic_group import ClassicGroup, State
 from .codec import Body
 from .coordinator import now_ms
 from .errors import ABOUT_GROUPS, Code, KafkaRefusal, outcome
+from .member import Application, Member
 
 logger = logging.getLogger("tailrace.kafka")
 
@@ -45,14 +46,10 @@ class _Slot:
 async def join_group(call: Call) -> Body | Later:
     body, coordinator = call.body, call.session.coordinator
     name, member_id = body["group"], body["member_id"]
-    application = Application(
-        instance_id=body["instance_id"],
-        client_id=call.client_id,
-        address=call.session.address,
-        session_timeout=body["session_timeout"],
-        rebalance_timeout=body["rebalance_timeout" if call.version else "session_timeout"],
-        protocol_type=body["protocol_type"],
-        protocols={each["name"]: each["metadata"] for each in body["protocols"]},
+    if call.version == 0:
+        body["rebalance_timeout"] = body["session_timeout"]
+    application = Application.of(
+        body | {"client_id": call.client_id, "address": call.session.address}
     )
     slot = _Slot()
     try:
