@@ -3,13 +3,14 @@
 Callers in any thread add records, and the sender takes batches out.
 """
 
+import math
 import random
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from itertools import chain, repeat
+from itertools import chain, repeat, takewhile
 from operator import mod
 from typing import Any
 
@@ -57,6 +58,7 @@ class Accumulator:
         self.tick_ends = 0.0
         self.receipt: type[Receipt] = Delivery
         self._now = 0
+        self._deadline = 0.0
         self._options = options
         self._style = style
         self._plain_keys = options.keys is BYTES
@@ -71,7 +73,8 @@ class Accumulator:
     def tick(self) -> None:
         """Read the wall clock, which dates every record until its millisecond ends."""
         self._now, past = divmod(time.time_ns(), 1_000_000)
-        self.tick_ends = time.monotonic() + TICK - past / 1e9
+        self.tick_ends = ends = time.monotonic() + TICK - past / 1e9
+        self._deadline = ends + self._options.delivery_timeout
 
     def add(
         self,
@@ -221,9 +224,10 @@ class Accumulator:
         with self._lock:
             return self.retired + len(self.pending)
 
-    def snapshot(self) -> list[OutgoingBatch]:
+    def unsettled(self, due_by: float = math.inf) -> list[OutgoingBatch]:
         with self._lock:
-            return list(self.pending)
+            due = takewhile(lambda batch: batch.deadline <= due_by, self.pending)
+            return [batch for batch in due if not batch.settled]
 
     def close(self) -> None:
         with self._lock:
@@ -261,8 +265,7 @@ class Accumulator:
             lane = state.lanes[state.sticky if partition is None else partition]
             batch = state.open[lane.partition]
             if batch is self._none:
-                deadline = time.monotonic() + self._options.delivery_timeout
-                batch = OutgoingBatch(lane, deadline, self._style, self.urgency)
+                batch = OutgoingBatch(lane, self._deadline, self._style, self.urgency)
                 self.pending.append(batch)
                 lane.queue.append(batch)
                 self._ready[lane] = None
@@ -274,7 +277,8 @@ class Accumulator:
             self._seal(lane)
             self.urgency.sender.wake()
         if batch.room < size:
-            step = min(batch.reserved + 8 * size, _GREATEST_RESERVATION)
+            free = self._options.buffer_bytes - self._used
+            step = min(batch.reserved + 8 * size, _GREATEST_RESERVATION, free)
             step = max(size - batch.room, min(step, self._batch_bytes - batch.reserved))
             self._used += step
             batch.reserved += step

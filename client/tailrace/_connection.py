@@ -236,10 +236,14 @@ def _no_handshake(address: Address, options: ClientOptions, error: Exception) ->
             f"TLS with {address} failed ({_reason(error)}); if the broker has no certificate, "
             "connect without TLS"
         )
-    what = "answered in another protocol" if isinstance(error, ProtocolError) else "hung up"
+    if isinstance(error, ProtocolError):
+        return ConnectionFailed(
+            f"{address} answered in another protocol; use the broker's native port, not its "
+            "dashboard or Kafka port"
+        )
     return ConnectionFailed(
-        f"{address} {what}, so it does not seem to be a Tailrace broker; use the broker's native "
-        "port, not its dashboard or Kafka port"
+        f"{address} hung up before it answered; the broker is stopping, or this is not its "
+        "native port"
     )
 
 

@@ -1,10 +1,15 @@
 """Settles a producer's batches, and sees to it that no failure goes unnoticed."""
 
+from functools import partial
+
 from ._accumulator import Accumulator
 from ._batch import OutgoingBatch, merge_errors
 from ._errors import DeliveryError, logger
 from ._options import ProducerOptions
 from ._style import Style
+
+# About what Python spends on a failed batch, beyond its records.
+_BATCH_BYTES = 1024
 
 
 class Ledger:
@@ -22,14 +27,19 @@ class Ledger:
         batch.base_offset = base_offset
         self._settle(batch)
 
-    def fail(self, batch: OutgoingBatch, reason: str) -> None:
-        self._accumulator.withdraw(batch)
-        error = batch.error = batch.failure(reason)
-        if error.records and self._options.on_error:
-            self._style.notify(lambda: self._tell(batch, error))
-        elif error.records:
-            self._keep(batch)
-        self._settle(batch)
+    def fail(self, batches: list[OutgoingBatch], reason: str) -> None:
+        """Settle batches, oldest first, that fail for one reason. They share a line in the log."""
+        for batch in batches:
+            self._accumulator.withdraw(batch)
+            batch.error = batch.failure(reason)
+        failed = [batch for batch in batches if batch.count]
+        if self._options.on_error:
+            for batch in failed:
+                self._style.notify(partial(self._tell, batch))
+        else:
+            self._keep(failed)
+        for batch in batches:
+            self._settle(batch)
 
     def raise_unseen(self) -> None:
         """Raise, once, the failures that nobody has been told of."""
@@ -44,23 +54,24 @@ class Ledger:
         if unlisted:
             raise DeliveryError(f"{unlisted} more records failed, as logged", "unknown", ())
 
-    def _tell(self, batch: OutgoingBatch, error: DeliveryError) -> None:
-        assert self._options.on_error
+    def _tell(self, batch: OutgoingBatch) -> None:
+        assert self._options.on_error and batch.error
         try:
-            self._options.on_error(error)
+            self._options.on_error(batch.error)
         except Exception:
             logger.exception("on_error raised an exception")
-            self._keep(batch)
+            self._keep([batch])
 
-    def _keep(self, batch: OutgoingBatch) -> None:
-        if not batch.is_watched:
-            logger.error("%s", batch.error)
-        # A producer that never flushes must not hoard failed records without end.
-        if self._unseen_bytes < self._options.buffer_bytes:
-            self._unseen_bytes += batch.reserved + 1024
-            self._unseen.append(batch)
-        elif not batch.is_watched:
-            self._unlisted += batch.count
+    def _keep(self, batches: list[OutgoingBatch]) -> None:
+        if errors := [batch.error for batch in batches if batch.error and not batch.is_watched]:
+            logger.error("%s", merge_errors(errors))
+        for batch in batches:
+            # A producer that never flushes must not hoard failed records without end.
+            if self._unseen_bytes < 2 * self._options.buffer_bytes:
+                self._unseen_bytes += batch.reserved + _BATCH_BYTES
+                self._unseen.append(batch)
+            elif not batch.is_watched:
+                self._unlisted += batch.count
 
     def _settle(self, batch: OutgoingBatch) -> None:
         batch.frame, batch.settled = None, True

@@ -123,11 +123,12 @@ class Sender:
         self._pool.close()
 
     def _fail_all(self, reason: str, topic: str | None = None, first_partition: int = 0) -> None:
-        for batch in self._accumulator.snapshot():
-            lane = batch.lane
-            if not batch.settled and topic in (None, lane.topic):  # noqa: SIM102
-                if lane.partition >= first_partition:
-                    self._ledger.fail(batch, reason)
+        doomed = [
+            batch
+            for batch in self._accumulator.unsettled()
+            if topic in (None, batch.lane.topic) and batch.lane.partition >= first_partition
+        ]
+        self._ledger.fail(doomed, reason)
 
     def _explain(self, reason: str) -> str:
         problem = self._problem or f"the broker at {self._cluster.options.address} did not answer"
@@ -138,9 +139,10 @@ class Sender:
         pending = self._accumulator.pending
         while True:
             await trio.sleep(max(pending[0].deadline - time.monotonic(), 0) if pending else timeout)
-            while pending and pending[0].deadline <= time.monotonic():
+            if pending and pending[0].deadline <= time.monotonic():
+                late = self._accumulator.unsettled(due_by=time.monotonic())
                 reason = self._explain(f"the delivery_timeout of {timeout:g} s ran out")
-                self._ledger.fail(pending[0], reason)
+                self._ledger.fail(late, reason)
 
     async def _refresh(self) -> None:
         """Notice added partitions."""
@@ -224,7 +226,7 @@ class Sender:
                 urgency.wanted = True
 
     async def _reroute(self) -> None:
-        busy = {batch.lane.topic for batch in self._accumulator.snapshot() if not batch.settled}
+        busy = {batch.lane.topic for batch in self._accumulator.unsettled()}
         stale = self._stale & busy  # An idle topic that was deleted is not to be created again.
         for route in await self._cluster.look_up(stale, create=self._options.create_topics):
             if not route.failure:
@@ -315,7 +317,7 @@ class Sender:
         if code in _MOVED:
             self._stale.add(batch.lane.topic)
         elif not error.retriable:
-            self._ledger.fail(batch, str(error))
+            self._ledger.fail([batch], str(error))
             return
         self._resend[batch.lane] = None
         self._troubled.add(batch.lane)
