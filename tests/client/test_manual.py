@@ -1,0 +1,51 @@
+"""The client's page in the manual: its code runs, and it leaves out nothing that is public."""
+
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+import trio
+
+import tailrace
+from tailrace_broker.testing import running_broker
+
+PAGE = (Path(__file__).parents[2] / "docs" / "client.md").read_text()
+
+
+def test_every_block_of_code_runs(broker, capsys):
+    blocks = re.findall(r"^```python\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+    for block in blocks:
+        if not block.startswith("import "):
+            block = (
+                "async def main():\n async with tailrace.connect('127.0.0.1:7450') as client:\n"
+                f"{textwrap.indent(block, '  ')}\ntrio.run(main)"
+            )
+        assert "connect()" not in block
+        names = {"tailrace": tailrace, "trio": trio}
+        exec(block.replace("127.0.0.1:7450", broker.address), names)
+        if "client" in names:
+            names["client"].close()
+        if "test_an_order_is_published" in names:
+            with running_broker() as fresh:
+                names["test_an_order_is_published"](fresh)
+
+    printed = capsys.readouterr().out
+    for line in "b'customer-1' b'tea'", "not_delivered [b'a compacted", "\n7\n", "value=b'hello'":
+        assert line in printed
+    assert len(broker.records("greetings")) == 2
+
+
+@pytest.mark.parametrize(
+    "function", [tailrace.connect, tailrace.Client.producer, tailrace.Client.consumer]
+)
+def test_every_argument_is_described(function):
+    for name in set(inspect.signature(function).parameters) - {"self"}:
+        assert re.search(rf"^\| [^|]*`\*?{name}`", PAGE, re.MULTILINE), name
+
+
+def test_every_error_and_client_call_is_described():
+    errors = [name for name in tailrace.__all__ if hasattr(getattr(tailrace, name), "retriable")]
+    calls = [name for name in dir(tailrace.Client) if not name.startswith("_")]
+    assert [name for name in errors + calls if name not in PAGE] == []

@@ -1,0 +1,209 @@
+"""Real programs that use the client: killed, signalled, forked, and ended without closing."""
+
+import random
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from collections import defaultdict
+from itertools import pairwise
+
+import pytest
+
+import tailrace
+from tests.support.client_styles import numbered
+from tests.support.daemon import wait_until
+
+WORKER = """
+    import os, signal, sys, tailrace.sync
+    address, topic, path = sys.argv[1:]
+    log = os.open(path, os.O_WRONLY | os.O_APPEND)
+    input()
+    with tailrace.sync.connect(address, name=str(os.getpid())) as client:
+        consumer = client.consumer(topic, group=topic, commit_interval=0.05)
+        signal.signal(signal.SIGTERM, lambda *_: consumer.stop())
+        for record in consumer:
+            os.write(log, b"%s %s\\n" % (record.key, record.value))
+"""
+
+
+@pytest.fixture
+def spawn():
+    processes = []
+
+    def spawn(script, *arguments):
+        command = [sys.executable, "-c", textwrap.dedent(script), *map(str, arguments)]
+        pipe = subprocess.PIPE
+        processes.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True))
+        return processes[-1]
+
+    yield spawn
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def churn(broker, spawn, topic, log, ending):
+    """Replace workers at random while a producer runs. Returns the sent and the handled."""
+    chance = random.Random(1)
+    sent, done = defaultdict(list), threading.Event()
+    log.touch()
+    spares = [spawn(WORKER, broker.address, topic, log) for _ in range(6)]
+
+    def produce():
+        with client.producer() as producer:
+            while not done.wait(0.005):
+                for key in numbered(12):
+                    sent[key].append(len(sent[key]))
+                    producer.send(topic, b"%d" % sent[key][-1], key=key)
+
+    def has_joined(worker):
+        members = any(g.name == topic for g in client.list_groups()) and client.describe_group(
+            topic
+        )
+        return members and str(worker.pid) in [member.client_name for member in members.members]
+
+    def join():
+        worker = spares.pop()
+        print(file=worker.stdin, flush=True)
+        wait_until(lambda: has_joined(worker))
+        return worker
+
+    def is_drained():
+        return all(
+            p.high_watermark == (p.committed or 0) for p in client.describe_group(topic).partitions
+        )
+
+    with tailrace.sync.connect(broker.address) as client:
+        client.create_topic(topic, partitions=6)
+        workers = [join(), join()]
+        thread = threading.Thread(target=produce)
+        thread.start()
+        try:
+            for _ in range(4):
+                workers.append(join())
+                time.sleep(chance.uniform(0, 0.1))
+                victim = workers.pop(chance.randrange(len(workers)))
+                victim.send_signal(ending)
+                assert victim.wait(30) == (0 if ending == signal.SIGTERM else -ending)
+        finally:
+            done.set()
+            thread.join()
+        wait_until(is_drained)
+
+    handled = defaultdict(list)
+    for key, value in map(bytes.split, log.read_bytes().splitlines()):
+        handled[key].append(int(value))
+    return sent, handled
+
+
+def test_with_clean_joins_and_leaves_each_record_is_handled_once(broker, spawn, topic, tmp_path):
+    sent, handled = churn(broker, spawn, topic, tmp_path / "log", signal.SIGTERM)
+    assert len(sent) == 12
+    assert handled == sent
+
+
+def test_with_workers_killed_each_record_is_handled_and_in_order(broker, spawn, topic, tmp_path):
+    sent, handled = churn(broker, spawn, topic, tmp_path / "log", signal.SIGKILL)
+    assert {key: list(dict.fromkeys(values)) for key, values in handled.items()} == sent
+    for values in handled.values():  # A successor may go back, and never skips.
+        assert all(later <= earlier + 1 for earlier, later in pairwise(values))
+
+
+def test_the_successor_gets_the_record_whose_handler_was_killed(broker, spawn, topic):
+    script = """
+        import sys, tailrace.sync
+        address, topic = sys.argv[1:]
+        client = tailrace.sync.connect(address)
+        for record in client.consumer(topic, group=topic, commit_interval=0.01):
+            if record.offset == 5:
+                input()
+    """
+    with tailrace.sync.connect(broker.address) as client:
+        client.producer().send_batch(topic, numbered(10)).wait()
+        client.seek_group(topic, topic, 0)
+        worker = spawn(script, broker.address, topic)
+        wait_until(lambda: client.describe_group(topic).partitions[0].committed == 5)
+        worker.kill()
+        assert next(client.consumer(topic, group=topic)).offset == 5
+
+
+def test_fork_is_safe_before_first_use_and_an_error_after_it(broker, spawn, topic):
+    script = """
+        import os, sys, tailrace.sync
+        address, topic = sys.argv[1:]
+        client = tailrace.sync.connect(address)
+        producer = client.producer()
+        if not os.fork():
+            producer.send(topic, b"child, flushed at exit")
+            sys.exit()
+        os.wait()
+
+        consumer = client.consumer(topic)
+        next(consumer)
+        producer.send(topic, b"parent, flushed at exit")
+        if not os.fork():
+            for call in (
+                lambda: producer.send(topic, b"never"),
+                lambda: next(consumer),
+                producer.flush,
+                client.list_topics,
+                client.producer,
+            ):
+                try:
+                    call()
+                except tailrace.ForkedError as error:
+                    print("fork" in str(error))
+            sys.exit()
+        os.wait()
+    """
+    process = spawn(script, broker.address, topic)
+    output, errors = process.communicate(timeout=60)
+    assert (output.split(), process.returncode) == (["True"] * 5, 0), errors
+    values = [record.value for record in broker.records(topic)]
+    assert values == [b"child, flushed at exit", b"parent, flushed at exit"]
+
+
+FLUSH = """
+    import asyncio, sys, tailrace, trio
+    address, topic = sys.argv[1:]
+    async def main(connect):
+        async with connect(address, close_timeout=0.2) as client, client.producer() as producer:
+            await producer.send_and_wait(topic, b"")
+            input("freeze\\n")
+            await producer.send(topic, b"")
+            print("flushing", flush=True)
+            await producer.flush()
+    def block():
+        with tailrace.sync.connect(address, close_timeout=0.2) as client:
+            producer = client.producer()
+            producer.send_and_wait(topic, b"")
+            input("freeze\\n")
+            producer.send(topic, b"")
+            print("flushing", flush=True)
+            producer.flush()
+    import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        %s
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+
+
+@pytest.mark.parametrize(
+    "run",
+    ["trio.run(main, tailrace.connect)", "asyncio.run(main(tailrace.aio.connect))", "block()"],
+    ids=["trio", "aio", "sync"],
+)
+def test_ctrl_c_ends_a_flush_to_a_frozen_broker_and_the_loss_is_logged(spawn, proxy, topic, run):
+    process = spawn(FLUSH % run, proxy.address, topic)
+    assert process.stdout.readline() == "freeze\n"
+    proxy.freeze()
+    print(file=process.stdin, flush=True)
+    assert process.stdout.readline() == "flushing\n"
+    process.send_signal(signal.SIGINT)
+    output, errors = process.communicate(timeout=30)
+    assert output == "interrupted\n", errors
+    assert "1 record for partition 0" in errors

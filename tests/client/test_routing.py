@@ -1,0 +1,124 @@
+"""Following leaders and coordinators, against two relays that pose as the nodes of a cluster."""
+
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+import attrs
+import pytest
+import trio
+
+import tailrace
+from tailrace_protocol import Decoder, ErrorCode, encode_message, messages
+from tailrace_protocol.errors import Refusal
+from tests.support.client_styles import commits, numbered
+
+
+def refuse(code):
+    return messages.Failure.of(Refusal(code, code.meaning))
+
+
+class TwoNodes:
+    """Both pass requests to the one broker, except those that belong to the other node."""
+
+    def __init__(self, broker):
+        host, _, port = broker.address.rpartition(":")
+        self.broker = host, int(port)
+        self.nodes = []
+        self.leader = self.coordinator = 0
+        self.served = Counter()
+        self.refusals = []  # For the next produce requests.
+
+    def own_answer(self, node, request):
+        match request:
+            case messages.Produce(batches) if node != self.leader or self.refusals:
+                failure = refuse(self.refusals.pop() if self.refusals else ErrorCode.NOT_LEADER)
+                return messages.Produced((messages.ProduceResult(-1, failure),) * len(batches))
+            case messages.Heartbeat() | messages.Commit() if node != self.coordinator:
+                return refuse(ErrorCode.NOT_COORDINATOR)
+        self.served[node, type(request)] += 1
+        return None
+
+    def disguise(self, node, reply):
+        match reply:
+            case messages.Welcome():
+                return attrs.evolve(reply, node_id=node)
+            case messages.Coordinator():
+                return messages.Coordinator(self.nodes[self.coordinator])
+            case messages.Routes(_, topics):
+                led = [attrs.evolve(t, leaders=(self.leader,) * len(t.leaders)) for t in topics]
+                return messages.Routes(tuple(self.nodes), tuple(led))
+            case messages.Fetched(results) if node != self.leader:
+                moved = {"frames": b"", "failure": refuse(ErrorCode.NOT_LEADER)}
+                return messages.Fetched(tuple(attrs.evolve(r, **moved) for r in results))
+        return reply
+
+    async def serve(self, node, client):
+        writing = trio.Lock()
+
+        async def send(stream, number, message):
+            async with writing:
+                await stream.send_all(b"".join(encode_message(number, message)))
+
+        async def relay(source):
+            decoder = Decoder(1 << 24)
+            with suppress(trio.BrokenResourceError):
+                async for data in source:
+                    for number, _, message in decoder.feed(data):
+                        if source is broker:
+                            await send(client, number, self.disguise(node, message))
+                        elif answer := self.own_answer(node, message):
+                            await send(client, number, answer)
+                        else:
+                            await send(broker, number, message)
+            nursery.cancel_scope.cancel()
+
+        async with (
+            await trio.open_tcp_stream(*self.broker) as broker,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(relay, client)
+            nursery.start_soon(relay, broker)
+
+
+@pytest.fixture
+async def cluster(broker, nursery):
+    cluster = TwoNodes(broker)
+    for node in range(2):
+        serve = partial(trio.serve_tcp, partial(cluster.serve, node), 0, host="127.0.0.1")
+        (listener,) = await nursery.start(serve)
+        cluster.nodes.append(messages.Node(node, listener.socket.getsockname()[1], "127.0.0.1"))
+    cluster.address = f"127.0.0.1:{cluster.nodes[0].port}"
+    return cluster
+
+
+async def test_a_client_follows_a_leader_and_a_coordinator_that_move(cluster, topic, group):
+    async with tailrace.connect(cluster.address) as client, client.producer() as producer:
+        await client.create_topic(topic)
+        async with client.consumer(topic, group=group, session_timeout=3) as consumer:
+            for number, value in enumerate(numbered(4)):
+                cluster.leader, cluster.coordinator = number % 2, number // 2
+                assert (await producer.send_and_wait(topic, value)).offset == number
+                record = await anext(consumer)
+                assert record.value == value
+                consumer.ack(record)
+                await consumer.commit()
+        assert await commits(client, group) == [4]
+    for kind in messages.Produce, messages.Commit:
+        assert (cluster.served[0, kind], cluster.served[1, kind]) == (2, 2)
+
+
+async def test_a_full_disk_is_retried_and_a_broker_fault_leaves_the_outcome_unknown(cluster, topic):
+    async with tailrace.connect(cluster.address) as client, client.producer() as producer:
+        cluster.refusals = [ErrorCode.DISK_FULL] * 3
+        assert (await producer.send_and_wait(topic, b"")).offset == 0
+        for codes, outcome in [
+            ([ErrorCode.INTERNAL], "unknown"),
+            ([ErrorCode.TOO_LARGE, ErrorCode.DISK_FULL], "not_delivered"),
+            ([ErrorCode.TOO_LARGE, ErrorCode.STORAGE_FAILED], "unknown"),
+        ]:
+            cluster.refusals = codes
+            with pytest.raises(tailrace.DeliveryError) as raised:
+                await producer.send_and_wait(topic, b"")
+            assert raised.value.outcome == outcome
+        assert (await producer.send_and_wait(topic, b"")).offset == 1
