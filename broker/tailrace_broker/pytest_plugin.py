@@ -15,15 +15,7 @@ if TYPE_CHECKING:
 @pytest.fixture
 def tailrace_server() -> Iterator["RunningBroker"]:
     """A fresh Tailrace broker on free ports, with `.address`, `.kafka_address` and `.records()`."""
-    from tailrace_protocol.errors import Refusal
-
-    from .kafka import check_extra
     from .testing import running_broker
 
-    kafka = True
-    try:
-        check_extra()
-    except Refusal:
-        kafka = False
-    with running_broker(kafka=kafka) as broker:
+    with running_broker() as broker:
         yield broker

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import attrs
 import trio
 
+from tailrace_protocol.errors import Refusal
 from tailrace_protocol.records import Headers
 
 from .core import Core
 from .daemon import StartupError, open_daemon
+from .kafka import check_extra
 from .settings import Settings, SettingsError, load_settings
 
 __all__ = [
@@ -173,6 +175,7 @@ async def open_broker(
     Without `data_dir` it has a temporary folder. Give the same folder again to restart it.
     `settings` are those of `tailrace serve`, as text (`max_batch_bytes="1MB"`) or as numbers of
     bytes and milliseconds. `kafka` and `dashboard` also take True, for a free port, and False.
+    By default Kafka is on if its extra is installed, and the dashboard is off.
     `TAILRACE_*` variables are not read.
     """
     with ExitStack() as stack:
@@ -220,8 +223,17 @@ def running_broker(
         ended.result()
 
 
+def _has_kafka_extra() -> bool:
+    try:
+        check_extra()
+    except Refusal:
+        return False
+    return True
+
+
 def _settings(**chosen: Any) -> Settings:
-    given: dict[str, Any] = {"listen": _FREE_PORT, "dashboard": False, "kafka": False, **chosen}
+    given: dict[str, Any]
+    given = {"listen": _FREE_PORT, "dashboard": False, "kafka": _has_kafka_extra(), **chosen}
     for listener in ("dashboard", "kafka"):
         if given[listener] is True:
             given[listener] = _FREE_PORT

@@ -1,6 +1,7 @@
 """The `tailrace` command: picks a subcommand, runs it, and turns a failure into one line."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ _EXIT_BROKEN_PIPE = 141
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
+    _prepare_streams()
     try:
         # Importing only the command that was asked for keeps start-up short.
         parser = build_parser(words[:1] if words and words[0] in COMMANDS else COMMANDS)
@@ -61,6 +63,16 @@ class _ShowVersion(argparse.Action):
 
         print(f"tailrace {version('tailrace')}")
         parser.exit()
+
+
+def _prepare_streams() -> None:
+    """Stand in for streams that were closed at launch, and escape what the locale cannot write."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            # In this order each takes its usual descriptor, so no log file or socket gets it.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _abandon_stdout() -> None:

@@ -1,6 +1,7 @@
 """How the client commands reach a broker: their shared options, and the connection."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Awaitable, Callable
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from tailrace import Client
 
 _DEFAULT_BROKER = "127.0.0.1:7450"
+# More than a batch makes. Records form no cycles, and by default each would be searched for them.
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def add_connection_options(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +56,7 @@ def run_connected(args: argparse.Namespace, work: Callable[["Client"], Awaitable
     password = _password(user, args.password_file)
     tls = args.tls_ca or os.environ.get("TAILRACE_TLS_CA") or args.tls or _tls_from_environment()
     start_logging("warning", "tailrace: %(message)s")
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
     async def connected() -> int:
         async with tailrace.connect(

@@ -4,7 +4,7 @@ import base64
 import json
 import re
 from json.encoder import encode_basestring
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from tailrace_protocol.records import Headers
 
@@ -13,18 +13,15 @@ from .positions import parse_date, to_milliseconds
 
 _FIELDS = frozenset(("partition", "offset", "timestamp", "key", "value", "headers"))
 _WHOLE_LINES = "to store each line whole, leave out --format json"
+_UNWRAP = ", as `jq -c '.[]'` does with an array"
 _DECODER = json.JSONDecoder()
 _PUNCTUATION = re.compile(r"[\s,:]*")
 # JSON allows these raw, but they steer a terminal, end a line for some readers, or are not UTF-8.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class InputRecord(NamedTuple):
-    value: bytes | None
-    key: bytes | None
-    headers: Headers
-    timestamp: int | None
-    partition: int | None
+# Value, key, headers, timestamp and partition. A named tuple would cost a call for every line.
+InputRecord: TypeAlias = tuple[bytes | None, bytes | None, Headers | None, int | None, int | None]
 
 
 def format_record(
@@ -61,17 +58,22 @@ def _format(data: bytes | None) -> str:
         return f'{{"base64":"{base64.b64encode(data).decode()}"}}'
 
 
-def parse_record(line: bytes) -> InputRecord:
-    """Raises `BadLine` unless `line` is a record."""
+def parse_record(line: bytes) -> InputRecord | None:
+    """None for a blank line. Raises `BadLine` for any other that is not a record."""
     try:
         # Files that were joined have a byte order mark where each began.
-        text = line.decode().lstrip("\ufeff \t")
-        fields = _DECODER.decode(text)
+        text = line.decode().lstrip("\ufeff").strip()
+        if not text:
+            return None
+        fields, end = _DECODER.raw_decode(text)
+        if end < len(text):
+            raise json.JSONDecodeError("more follows the object", text, end)
     except UnicodeDecodeError as error:
         raise BadLine(f"byte {error.start + 1} is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise BadLine(
             f"not JSON at column {error.colno} ({error.msg}); write one whole object on each line"
+            + (_UNWRAP if text.startswith("[") else "")
         ) from None
     except (RecursionError, ValueError):
         raise BadLine("the JSON nests too deeply or has too long a number; quote it") from None
@@ -88,7 +90,7 @@ def parse_record(line: bytes) -> InputRecord:
     partition = fields.get("partition")
     if partition is not None and (type(partition) is not int or partition < 0):
         raise BadLine('"partition" must be a whole number from 0 up')
-    return InputRecord(
+    return (
         _parse_field(fields, "value", text),
         _parse_field(fields, "key", text),
         _parse_headers(fields.get("headers")),
@@ -99,6 +101,8 @@ def parse_record(line: bytes) -> InputRecord:
 
 def _parse_field(fields: dict[str, Any], name: str, line: str) -> bytes | None:
     item = fields.get(name)
+    if type(item) is str and item.isascii():  # The usual case, without two more calls.
+        return item.encode()
     if not _is_bytes(item):
         item = _source_by_field(line)[name]
     return _parse_bytes(item, name)
@@ -137,9 +141,9 @@ def _parse_bytes(item: Any, name: str) -> bytes | None:
         raise BadLine(f"the {name} is not base64 in the standard alphabet, with padding") from None
 
 
-def _parse_headers(item: Any) -> Headers:
+def _parse_headers(item: Any) -> Headers | None:
     if item is None or item == []:
-        return ()
+        return None
     pairs = list(map(list, item.items())) if isinstance(item, dict) else item
     if not isinstance(pairs, list) or not all(map(_is_header, pairs)):
         raise BadLine('"headers" must be like [["name", "text"]] or {"name": "text"}')
@@ -158,7 +162,7 @@ def _is_header(pair: Any) -> bool:
 
 
 def _parse_timestamp(item: Any) -> int | None:
-    if item is None or (type(item) is int and abs(item) < 1 << 62):
+    if item is None or type(item) is int:
         return item
     if isinstance(item, str) and (date := parse_date(item)):
         return to_milliseconds(date)

@@ -41,9 +41,8 @@ def add_parser(subparsers: Subparsers) -> None:
         kind, summary = field.metadata["kind"], field.metadata["doc"]
         if default := kind.format(field.default):
             summary += f" Default: {default}."
-        is_limit = field.name.startswith("max_") or field.name.endswith("_timeout")
         is_switch = field.name == "kafka" or isinstance(field.default, bool)
-        (limits if is_limit else general).add_argument(
+        (limits if is_limit(field.name) else general).add_argument(
             "--" + field.name.replace("_", "-"),
             metavar=kind.metavar,
             help=summary.replace("%", "%%"),
@@ -51,6 +50,10 @@ def add_parser(subparsers: Subparsers) -> None:
             const="true" if is_switch else None,
         )
     parser.set_defaults(run=_run)
+
+
+def is_limit(setting: str) -> bool:
+    return setting.startswith("max_") or setting.endswith("_timeout")
 
 
 def _run(args: argparse.Namespace) -> int:

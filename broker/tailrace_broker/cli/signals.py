@@ -13,27 +13,25 @@ _GRACE_SECONDS = 2
 
 @attrs.define
 class Interruption:
-    """`exit_code` is what a shell reports for the signal that arrived, or 0 if none did."""
+    """What became of a block that a signal could end."""
 
-    exit_code: int = 0
+    exit_code: int = 0  # What a shell reports for the signal that arrived, or 0 if none did.
+    timed_out: bool = False  # The block had to be cancelled.
 
 
 @contextmanager
 def until_signal(stop: Callable[[], None]) -> Iterator[Interruption]:
     """The first signal calls `stop`, and cancels the block if that does not end it soon.
 
-    A second signal has its usual effect.
+    A second signal ends the process at once, even after the block.
     """
     interruption = Interruption()
     token = trio.lowlevel.current_trio_token()
     scope = trio.CancelScope()
 
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
     def interrupt(number: int, _: object) -> None:
-        restore()
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_DFL)
         interruption.exit_code = 128 + number
         token.run_sync_soon(wind_down)
 
@@ -41,11 +39,12 @@ def until_signal(stop: Callable[[], None]) -> Iterator[Interruption]:
         stop()
         scope.deadline = trio.current_time() + _GRACE_SECONDS
 
-    previous = {number: signal.getsignal(number) for number in _SIGNALS}
-    for number in _SIGNALS:
-        signal.signal(number, interrupt)
+    previous = {number: signal.signal(number, interrupt) for number in _SIGNALS}
     try:
         with scope:
             yield interruption
+        interruption.timed_out = scope.cancelled_caught
     finally:
-        restore()
+        if not interruption.exit_code:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

@@ -6,6 +6,7 @@ import select
 import stat
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import trio
 
@@ -35,6 +36,12 @@ async def write_all(output: int, data: bytes) -> None:
                 select.select([], [output], [])
 
     await trio.to_thread.run_sync(write, abandon_on_cancel=True)
+
+
+def widen_pipe(descriptor: int) -> None:
+    """Let a pipe hold a whole chunk, where the system allows: larger reads make fewer batches."""
+    with suppress(AttributeError, OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _CHUNK_BYTES)
 
 
 def file_size(descriptor: int) -> int | None:

@@ -2,21 +2,20 @@
 
 import argparse
 import os
-from collections.abc import Sequence
-from itertools import repeat
+from collections.abc import Callable
+from itertools import chain, repeat
 from typing import TYPE_CHECKING
 
 import trio
 
 import tailrace
-from tailrace_protocol.records import Headers
 
 from .errors import CommandError, describe_os_error
-from .json_lines import parse_record
+from .json_lines import InputRecord, parse_record
 from .lines import BadLine, LineSplitter
 from .progress import Progress
 from .signals import until_signal
-from .streams import file_size, read_some
+from .streams import file_size, read_some, widen_pipe
 from .terminal import counted, say
 
 if TYPE_CHECKING:
@@ -39,16 +38,20 @@ async def upload(client: tailrace.Client, source: int, args: argparse.Namespace)
     with Progress(f"Producing to {args.topic}", enabled=not os.isatty(source)) as progress:
         async with client.producer(on_error=on_error) as producer:
             sender = _LineSender(producer, args, needs_keys)
-            with until_signal(reading.cancel) as interruption, reading:
+            with until_signal(reading.cancel) as interruption:
                 try:
-                    await _read(source, sender, progress, args)
+                    with reading:
+                        await _read(source, sender, progress, args)
                 except BadLine as error:
                     problem = f"line {sender.lines + 1}: {error}"
                 except OSError as error:
                     problem = f"cannot read the input: {describe_os_error(error)}"
                 except tailrace.TailraceError as error:
                     problem = str(error)
-            await producer.flush()
+                await producer.flush()
+            if interruption.timed_out:
+                progress.clear()
+                say("Waiting a little longer for the broker. Ctrl-C again gives up.")
 
     if failures:
         raise CommandError(f"{failures[0]} ({_account(sender, failures)})")
@@ -70,6 +73,7 @@ async def _is_compacted(client: tailrace.Client, name: str) -> bool:
 async def _read(
     source: int, sender: "_LineSender", progress: Progress, args: argparse.Namespace
 ) -> None:
+    widen_pipe(source)
     total_bytes = file_size(source)
     if os.isatty(source):
         say("Type one record on each line. Ctrl-D ends.")
@@ -77,8 +81,7 @@ async def _read(
     read_bytes = 0
     while True:
         chunk = await read_some(source)
-        with trio.CancelScope(shield=True):  # A send cut short would spoil the count.
-            await sender.send(splitter.feed(chunk))
+        await sender.send(splitter.feed(chunk))
         splitter.check()
         if not chunk:
             return
@@ -111,18 +114,18 @@ class _LineSender:
         if not lines:
             return
         if self._args.format == "json":
-            await self._send_json(lines)
+            await self._send_singly(lines, parse_record)
         elif not await self._send_raw(lines):
-            await self._send_raw_with_care(lines)
+            await self._send_singly(lines, self._parse_raw)
 
     async def _send_raw(self, lines: list[bytes]) -> bool:
         """Send all with no Python loop. False, with nothing sent, if a line needs a closer look."""
-        keys: Sequence[bytes] | None = None
-        values: Sequence[bytes] = lines
+        keys, values = None, lines
         if separator := self._args.key_separator:
-            keys, found, values = zip(*map(bytes.partition, lines, repeat(separator)), strict=True)
-            if not all(found):
+            parts = list(chain.from_iterable(map(bytes.partition, lines, repeat(separator))))
+            if not all(parts[1::3]):
                 return False
+            keys, values = parts[0::3], parts[2::3]
         elif self._needs_keys:
             return False
         try:
@@ -135,51 +138,54 @@ class _LineSender:
         self.records += len(lines)
         return True
 
-    async def _send_raw_with_care(self, lines: list[bytes]) -> None:
+    def _parse_raw(self, line: bytes) -> InputRecord | None:
         separator = self._args.key_separator
-        for line in lines:
-            if not separator:
-                await self._send_one(line, None)
-            elif separator in line:
-                key, _, value = line.partition(separator)
-                await self._send_one(value, key)
-            elif line.strip():
-                raise BadLine(
-                    f"no {os.fsdecode(separator)!r} parts a key from a value; "
-                    "mend the line, or change --key-separator"
-                )
-            self.lines += 1
-
-    async def _send_json(self, lines: list[bytes]) -> None:
-        for line in lines:
-            if line.strip():
-                await self._send_one(*parse_record(line))
-            self.lines += 1
-
-    async def _send_one(
-        self,
-        value: bytes | None,
-        key: bytes | None,
-        headers: Headers = (),
-        timestamp: int | None = None,
-        partition: int | None = None,
-    ) -> None:
-        if key is None and self._needs_keys:
+        if not separator:
+            return line, None, None, None, None
+        key, found, value = line.partition(separator)
+        if found:
+            return value, key, None, None, None
+        if line.strip():
             raise BadLine(
-                f"topic {self._args.topic} is compacted, so a record needs a key; "
-                'give --key-separator, or a "key" with --format json'
+                f"no {os.fsdecode(separator)!r} between a key and a value; "
+                "mend the line, or change --key-separator"
             )
-        if not self._args.keep_partitions:
-            partition = self._args.partition
+        return None
+
+    async def _send_singly(
+        self, lines: list[bytes], parse: Callable[[bytes], InputRecord | None]
+    ) -> None:
+        # Parsing between sends would slow them, and the producer would make many small batches.
+        records = []
         try:
-            await self._producer.send(
-                self._args.topic,
-                value,
-                key=key,
-                headers=headers,
-                timestamp=timestamp,
-                partition=partition,
-            )
-        except (ValueError, tailrace.DeliveryError) as error:
-            raise BadLine(str(error)) from None
-        self.records += 1
+            for line in lines:
+                records.append(parse(line))
+        except BadLine:
+            await self._send_records(records)
+            raise
+        await self._send_records(records)
+
+    async def _send_records(self, records: list[InputRecord | None]) -> None:
+        """None stands for a blank line."""
+        send, args = self._producer.send, self._args
+        for record in records:
+            if record:
+                value, key, headers, timestamp, partition = record
+                if key is None and self._needs_keys:
+                    raise BadLine(
+                        f"topic {args.topic} is compacted, so a record needs a key; "
+                        'give --key-separator, or a "key" with --format json'
+                    )
+                try:
+                    await send(
+                        args.topic,
+                        value,
+                        key=key,
+                        headers=headers,
+                        timestamp=timestamp,
+                        partition=partition if args.keep_partitions else args.partition,
+                    )
+                except (ValueError, tailrace.DeliveryError) as error:
+                    raise BadLine(str(error)) from None
+                self.records += 1
+            self.lines += 1
