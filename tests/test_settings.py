@@ -52,6 +52,7 @@ def test_variables_of_clients_and_orchestrators_are_left_alone():
         ({"listen": "7450"}, {}, "--listen: '7450' is not HOST:PORT"),
         ({"listen": "h:70000"}, {}, "HOST:PORT"),
         ({"max_topics": "0"}, {}, "below the least"),
+        ({"max_groups": "65537"}, {}, "above the greatest"),
         ({}, {"TAILRACE_REQUEST_TIMEOUT": "30"}, "TAILRACE_REQUEST_TIMEOUT: '30' is not a time"),
         ({"topic_defaults": "cleanup=never"}, {}, "cleanup: 'never' is not one of"),
         ({"tls_key": "k.pem"}, {}, "tls_cert"),

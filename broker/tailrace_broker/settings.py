@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from tailrace_protocol.codec import MAX_ITEMS
 from tailrace_protocol.errors import Refusal
 from tailrace_protocol.frame import HEADER_BYTES
 from tailrace_storage.settings import (
@@ -100,6 +101,7 @@ _PAIRS = Kind(
     "KEY=VALUE,...",
 )
 _SOME = COUNT.within(1, (1 << 31) - 1)
+_LISTED = COUNT.within(1, MAX_ITEMS)  # Of things that one reply lists.
 _MESSAGE_SIZE = SIZE.within(4 * HEADER_BYTES, 1 << 30)
 
 
@@ -155,10 +157,10 @@ class Settings:
     max_in_flight: int = setting(
         _SOME, 256, "Unanswered requests of one connection. Past it, the broker stops reading."
     )
-    max_topics: int = setting(_SOME, 10_000, "Topics.")
-    max_partitions: int = setting(COUNT.within(1, 1 << 16), 20_000, "Partitions of all topics.")
-    max_groups: int = setting(_SOME, 10_000, "Groups that have members or commits.")
-    max_group_members: int = setting(_SOME, 1000, "Members of one group.")
+    max_topics: int = setting(_LISTED, 10_000, "Topics.")
+    max_partitions: int = setting(_LISTED, 20_000, "Partitions of all topics.")
+    max_groups: int = setting(_LISTED, 10_000, "Groups that have members or commits.")
+    max_group_members: int = setting(_LISTED, 1000, "Members of one group.")
     max_producers: int = setting(
         _SOME, 4096, "Producers that a partition remembers. The longest idle is forgotten."
     )

@@ -110,9 +110,12 @@ class Groups:
         self.registry.check_exists(name)
         return self._reporter(principal).describe(name)
 
-    def list(self, principal: Principal) -> messages.GroupList:
-        summarize = self._reporter(principal).summarize
-        return messages.GroupList(tuple(map(summarize, self.names(principal))))
+    async def list(self, principal: Principal) -> messages.GroupList:
+        summarize, summaries = self._reporter(principal).summarize, []
+        for name in self.names(principal):
+            summaries.append(summarize(name))
+            await trio.lowlevel.checkpoint()  # Adding up a group's lag visits each of its commits.
+        return messages.GroupList(tuple(summaries))
 
     async def seek(self, principal: Principal, request: messages.SeekGroup) -> None:
         self._require(principal, Right.READ, request.group)

@@ -9,6 +9,7 @@ from itertools import islice
 import trio
 
 from tailrace_protocol import messages
+from tailrace_protocol.codec import MAX_ITEMS
 from tailrace_protocol.errors import ProtocolError, Refusal
 from tailrace_protocol.frame import Buffer
 from tailrace_protocol.messages import NO_OFFSET, FetchResult
@@ -136,7 +137,8 @@ class FetchSet:
     def _take_turns(self, results: list[FetchResult]) -> list[_Cursor]:
         """The first of the ready cursors. A grant or a topic may have gone while they waited."""
         session, cursors = self._session, []
-        for cursor in list(islice(self._ready, _MOST_PARTITIONS_A_READ)):
+        most = min(_MOST_PARTITIONS_A_READ, MAX_ITEMS - len(results))
+        for cursor in list(islice(self._ready, most)):
             try:
                 session.core.topics.get(session.principal, cursor.key[0], Right.READ)
                 cursors.append(cursor)

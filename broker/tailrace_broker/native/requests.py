@@ -116,10 +116,6 @@ async def _find_coordinator(
     return messages.Coordinator(_THIS_NODE)
 
 
-async def _list_groups(session: Session, request: messages.ListGroups) -> messages.GroupList:
-    return session.core.groups.list(session.principal)
-
-
 async def _describe_group(session: Session, request: messages.DescribeGroup) -> messages.GroupState:
     return session.core.groups.describe(session.principal, request.group)
 
@@ -137,7 +133,7 @@ HANDLERS: dict[type[messages.Message], Handler] = {
     messages.Heartbeat: lambda s, request: s.core.groups.heartbeat(s.principal, s.link, request),
     messages.Commit: lambda s, request: s.core.groups.commit(s.principal, request),
     messages.Leave: lambda s, request: s.core.groups.leave(s.principal, request),
-    messages.ListGroups: _list_groups,
+    messages.ListGroups: lambda s, request: s.core.groups.list(s.principal),
     messages.DescribeGroup: _describe_group,
     messages.SeekGroup: lambda s, request: s.core.groups.seek(s.principal, request),
     messages.DeleteGroup: lambda s, request: s.core.groups.delete(s.principal, request.group),
