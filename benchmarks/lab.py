@@ -96,11 +96,11 @@ def _deadline(seconds: int) -> Iterator[None]:
         raise TimeoutError(f"no result within {seconds} s")
 
     previous = signal.signal(signal.SIGALRM, expire)
-    signal.alarm(seconds)
+    outer = signal.alarm(seconds)
     try:
         yield
     finally:
-        signal.alarm(0)
+        signal.alarm(outer)
         signal.signal(signal.SIGALRM, previous)
 
 

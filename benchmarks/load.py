@@ -111,8 +111,13 @@ class Reading:
     def __init__(self, count: int) -> None:
         self.count = count
         self.seen = 0
-        self._first_count = 0
-        self._first_at = self._last_at = time.perf_counter()
+        self._untimed = 0
+        self._began: float | None = None
+        self._last_at = time.perf_counter()
+
+    def start_clock(self) -> None:
+        """Time every record from now. Otherwise the clock starts after the first batch."""
+        self._began = time.perf_counter()
 
     def take(self, values: Sequence[bytes], keys: Sequence[bytes] = ()) -> bool:
         now = time.perf_counter()
@@ -120,8 +125,8 @@ class Reading:
             if now > self._last_at + _STALL_SECONDS:
                 raise WrongReadBack(f"only {self.seen} of {self.count} records came back")
             return False
-        if not self.seen:
-            self._first_count, self._first_at = len(values), now
+        if self._began is None:
+            self._untimed, self._began = len(values), now
         if self.seen + len(values) > self.count:
             raise WrongReadBack(f"more than the {self.count} acknowledged records came back")
         self.check(values, keys)
@@ -134,8 +139,8 @@ class Reading:
 
     @property
     def rate(self) -> float:
-        """Records a second after the first batch, which leaves out joining the group."""
-        return (self.seen - self._first_count) / (self._last_at - self._first_at)
+        assert self._began is not None
+        return (self.seen - self._untimed) / (self._last_at - self._began)
 
 
 class InOrder(Reading):

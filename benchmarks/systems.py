@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from .drivers.driver import Driver
@@ -15,7 +16,7 @@ from .peers.server import HOST, Server
 from .peers.tailrace import TailraceServer
 from .schedule import Relay
 
-KAFKA_OVERRIDES = {
+_KAFKA_OVERRIDES = {
     # The node is frozen between its turns, and must not fence itself for missed heartbeats.
     "broker.session.timeout.ms": 3_600_000,
     "message.max.bytes": 16 << 20,
@@ -86,16 +87,21 @@ def _start_kafka(station: Station, *, syncing: bool) -> Pair:
     lab = station.lab
     node = lab.shared.get("kafka")
     if node is None or not node.running:
-        node = lab.shared["kafka"] = station.borrow(
-            KafkaNode(lab.folder / f"kafka-{station.name}", KAFKA_OVERRIDES)
-        )
-        node.start()
-        _warm_up(node.address, station.scale)
+        node = station.borrow(KafkaNode(lab.folder / f"kafka-{station.name}", _KAFKA_OVERRIDES))
+        with ExitStack() as unless_warmed:
+            unless_warmed.enter_context(node)
+            _warm_up(node.address, station.scale)
+            lab.shared["kafka"] = node
+            unless_warmed.pop_all()
     else:
         station.borrow(node)
     driver = KafkaDriver(node.address, syncing=syncing)
-    station.cleanup.callback(driver.delete_created)
-    station.cleanup.callback(node.thaw)
+
+    @station.cleanup.push
+    def delete_topics(failure: object, *_: object) -> None:
+        if failure is None:  # After Ctrl-C the node is frozen or gone, and would never answer.
+            driver.delete_created()
+
     return Pair(node, driver)
 
 
@@ -137,8 +143,8 @@ PEERS = tuple(
     System(f"{family}{suffix}", family, functools.partial(start, syncing=bool(suffix)), share)
     for family, start, share in (
         ("kafka", _start_kafka, 1.0),
-        ("nats", _start_nats, 0.35),
-        ("redis", _start_redis, 0.35),
+        ("nats", _start_nats, 0.4),
+        ("redis", _start_redis, 0.4),
     )
     for suffix in ("", "-syncing")
 )

@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-import tailrace.aio
-import tailrace.sync
 import trio
 
 import tailrace
+import tailrace.aio
+import tailrace.sync
 
-from ..load import Chunk, Laps, Load, Reader
+from ..load import Chunk, Laps, Load, Reader, Reading
 from ..schedule import Relay, Schedule
-from .driver import Driver
+from .driver import TIMEOUT_SECONDS, Driver
 
 _HANDOVER_RECORDS = 1000
 
@@ -27,7 +27,7 @@ class TailraceDriver(Driver):
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Any]:
-        async with tailrace.connect(self.address, tls=self._tls) as client:
+        async with tailrace.connect(self.address, tls=self._tls, timeout=TIMEOUT_SECONDS) as client:
             yield client
 
     def admin(self, method: str, *arguments: object, **options: object) -> Any:
@@ -84,8 +84,13 @@ class TailraceDriver(Driver):
         trio.run(self._consume, load, reader, group)
 
     async def _consume(self, load: Load, reader: Reader, group: str | None = None) -> None:
-        async with self.connect() as client, client.consumer(load.topic, group=group) as consumer:
-            await self._read(consumer, load, reader)
+        async with self.connect() as client:
+            if isinstance(reader, Reading):
+                # By its first batch this client has prefetched much of a backlog, so it is
+                # timed from before the join.
+                reader.start_clock()
+            async with client.consumer(load.topic, group=group) as consumer:
+                await self._read(consumer, load, reader)
 
     async def _read(self, consumer: Any, load: Load, reader: Reader) -> None:
         async for batch in consumer.batches():

@@ -12,3 +12,5 @@ ROWS: dict[str, list[Entry]] = {
     **storage.ROWS,
     **crowd.ROWS,
 }
+# Last, because Kafka goes on deleting so many partitions well into the row that follows.
+ROWS["1000-partitions"] = ROWS.pop("1000-partitions")

@@ -8,7 +8,7 @@ from ..load import Load, Reading, WrongReadBack
 from ..peers.kafka import run_tool
 from ..systems import KAFKA, LISTENER, System, entries
 
-_RUN_RECORDS = 500_000
+_RUN_RECORDS = 300_000
 _PAYLOADS = 1000
 
 

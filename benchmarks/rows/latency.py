@@ -10,7 +10,7 @@ from ..results import latency_metrics
 from ..schedule import Relay
 from ..systems import PEERS, TAILRACE, System, entries
 
-_RUN_RECORDS = 1500
+_RUN_RECORDS = 1000
 
 
 def relay_latency(driver: Driver, load: Load, records: float) -> dict[str, float]:

@@ -21,7 +21,7 @@ from ..results import latency_metrics
 from ..schedule import Schedule
 from ..systems import start_tailrace
 
-_FRAME_RECORDS = 100
+_FRAME_RECORDS = 500
 _LOOKUP_SECONDS = 0.25
 _BACKLOG_RECORDS = 2_000_000
 _GLANCE_SECONDS = 0.05
@@ -73,7 +73,7 @@ def _index(station: Station, *, spacing: str) -> Iterator[Trial]:
     load = Load(station.name)
     driver.create(load, index_bytes=spacing, index_records="1000000", segment_bytes="8MiB")
     with Wire(server.address) as wire:
-        wire.fill(load, 100_000, frame_records=4)
+        wire.fill(load, 60_000, frame_records=4)
     server.stop()  # Which writes the indexes out.
     index, log = (
         sum(file.stat().st_size for file in server.data.rglob(pattern))

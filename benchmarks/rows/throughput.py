@@ -29,8 +29,8 @@ from ..systems import (
     tailrace_with,
 )
 
-_RUN_SECONDS = 0.7
-_FILL_SECONDS = 2.0
+_RUN_SECONDS = 0.6
+_FILL_SECONDS = 1.3
 # Enough that a consumer's first batch, which is not timed, is a small part of the whole.
 _LEAST_BACKLOG_CHUNKS = 40
 _WAITING_PRODUCERS = 64
@@ -105,7 +105,7 @@ def _consume_across(station: Station, *, native_reads: bool) -> Iterator[Trial]:
     server, native = start_tailrace(station, *KAFKA_LISTENER)
     kafka = kafka_driver(server.listener("kafka"))
     writer, reader = (kafka, native) if native_reads else (native, kafka)
-    return _read_backlog(reader, _backlog(writer, station, 0.15))
+    return _read_backlog(reader, _backlog(writer, station, 0.25))
 
 
 def _consume_small_frames(station: Station) -> Iterator[Trial]:
@@ -113,7 +113,7 @@ def _consume_small_frames(station: Station) -> Iterator[Trial]:
     load = Load(station.name)
     driver.create(load)
     with Wire(server.address) as wire:
-        wire.fill(load, max(30_000, round(60_000 * station.scale)), frame_records=1)
+        wire.fill(load, round(20_000 * station.scale), frame_records=1)
     return _read_backlog(RecordDriver(server.address), load)
 
 
@@ -152,6 +152,7 @@ def _producing(*systems: System, **shape: Any) -> list[Entry]:
 
 
 _DISK = Entry("disk", "disk", _disk)
+_KAFKAS = [peer for peer in PEERS if peer.family == "kafka"]
 _BATCH = tailrace_with("batch", BatchDriver)
 _ONE_PARTITION = _producing(tailrace_with("one-partition", TailraceDriver), keyed=True)
 
@@ -164,7 +165,7 @@ ROWS = {
     "1kib": [*_producing(TAILRACE, *PEERS, record_bytes=1 << 10), _DISK],
     "64kib": [*_producing(TAILRACE, *PEERS, record_bytes=64 << 10), _DISK],
     "100-partitions": [*_producing(TAILRACE, *PEERS, partitions=100), *_ONE_PARTITION],
-    "1000-partitions": [*_producing(TAILRACE, *PEERS, partitions=1000), *_ONE_PARTITION],
+    "1000-partitions": [*_producing(TAILRACE, *_KAFKAS, partitions=1000), *_ONE_PARTITION],
     "64-producers": entries(_produce_waiting, TAILRACE, *PEERS),
     "small-frames": [Entry("tailrace", "tailrace", _consume_small_frames)],
     "across": [

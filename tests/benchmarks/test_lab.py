@@ -1,6 +1,5 @@
 """How entries take turns, and what becomes of one that fails."""
 
-import os
 import sys
 
 import pytest
@@ -10,8 +9,7 @@ from benchmarks.peers.server import Server
 
 
 @pytest.fixture
-def lab(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sync", lambda: None)  # It would wait for every other test's files.
+def lab(tmp_path, no_housekeeping):
     return Lab(tmp_path, scale=1)
 
 

@@ -1,5 +1,6 @@
 """A wrong read-back must never become a figure."""
 
+import itertools
 import time
 
 import pytest
@@ -63,6 +64,17 @@ def test_the_wait_for_acknowledgements_counts_and_the_warm_lap_does_not(monkeypa
             now += 1
         now += 5  # The flush.
     assert laps.rate == 30 / 15
+
+
+@pytest.mark.parametrize(("from_the_start", "rate"), [(False, 65 / 3), (True, 90 / 4)])
+def test_a_read_counts_only_the_records_that_its_clock_covers(monkeypatch, from_the_start, rate):
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
+    load, records = sent(90)
+    reading = SpotCheck(load)
+    if from_the_start:
+        reading.start_clock()
+    read(reading, records)
+    assert reading.rate == rate
 
 
 def test_a_broker_that_holds_other_records_fails_verification(tailrace_server):
