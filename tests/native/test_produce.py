@@ -71,6 +71,14 @@ async def test_pipelined_batches_of_any_size_are_stored_in_the_order_sent(broker
     await until(lambda: broker._core.pool.used_bytes == 0)
 
 
+async def test_a_batch_that_is_inflated_on_a_thread_keeps_its_place(broker, wire):
+    topic = await wire.create("t")
+    values = [b"a", bytes(3 << 19), b"b"]
+    for value in values:
+        await wire.send(m.Produce((batch_of(topic, [value], compressed=True),)))
+    assert [record.value for record in await broker.records("t", 3)] == values
+
+
 async def test_batches_that_wait_together_share_a_sync(broker, wire):
     topic = await wire.create("t")
     await wire.call(m.Produce(tuple(batch_of(topic, [b"v"]) for _ in range(20))))

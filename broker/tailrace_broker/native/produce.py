@@ -1,10 +1,12 @@
 """Produce: checks each frame where it lies in the request, and answers when all are settled."""
 
+from functools import partial
+
 import trio
 
 from tailrace_protocol import messages
 from tailrace_protocol.errors import ErrorCode, Refusal
-from tailrace_protocol.frame import NO_PRODUCER, Frame, corrupt, read_frame
+from tailrace_protocol.frame import FLAG_ZLIB, NO_PRODUCER, Frame, corrupt, read_frame
 from tailrace_protocol.records import check_body
 
 from ..access import Right
@@ -14,6 +16,8 @@ from .session import Session
 
 # Checking this much takes about a millisecond. A batch costs as much as `_BATCH_COST` bytes.
 _SLICE_COST, _BATCH_COST = 1 << 20, 16 * 1024
+# A few kilobytes can inflate for a tenth of a second, which the loop must not spend.
+_INLINE_INFLATE_BYTES = 1 << 20
 
 
 class _Pending:
@@ -54,9 +58,14 @@ async def produce(
                 partition = topic.partition(batch.partition)
                 core.appender.check_size(len(batch.frame))
                 frame = _read_produced(memoryview(batch.frame))
-                limit = core.settings.max_uncompressed_bytes
-                cost += min(frame.header.uncompressed_bytes, limit)
-                if not check_body(frame, max_uncompressed_bytes=limit) and topic.settings.compacts:
+                size, limit = frame.header.uncompressed_bytes, core.settings.max_uncompressed_bytes
+                if frame.header.flags == FLAG_ZLIB and _INLINE_INFLATE_BYTES < size <= limit:
+                    check = partial(check_body, frame, max_uncompressed_bytes=limit)
+                    has_keys = await core.workers["inflate"].run(check)
+                else:
+                    cost += size
+                    has_keys = check_body(frame, max_uncompressed_bytes=limit)
+                if topic.settings.compacts and not has_keys:
                     message = f"topic {topic.name} is compacted, so every record needs a key"
                     raise Refusal(ErrorCode.KEY_REQUIRED, message)
                 append = core.appender.submit(
