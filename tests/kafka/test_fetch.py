@@ -109,6 +109,20 @@ def test_native_frames_are_converted_from_the_offset_asked_for(broker, wire):
     assert [(row[0], row[3]) for row in rows] == list(enumerate(sent))[7:]
 
 
+def test_a_large_native_frame_is_converted_a_part_at_a_time(broker, wire):
+    topic, sent = wire.create(), [bytes([number]) * 100_000 for number in range(100)]
+    with (
+        tailrace.sync.connect(broker.address) as client,
+        client.producer(batch_bytes=15 << 20, compression="zlib") as producer,
+    ):
+        producer.send_batch(topic, sent)
+    replies = []
+    while (offset := sum(map(len, replies))) < len(sent):
+        replies.append(values_of(wire.fetch(topic, offset)))
+    assert len(replies) > 1
+    assert [value for reply in replies for value in reply] == sent
+
+
 def test_the_record_with_the_greatest_timestamp_is_found(wire):
     topic = wire.create()
     assert wire.offset(topic, -3).offset == -1

@@ -9,6 +9,7 @@ from kio.schema.errors import ErrorCode as E
 
 import tailrace.sync
 from tailrace_broker.testing import running_broker
+from tests.support.daemon import Daemon
 from tests.support.kafka_batches import CODECS, altered, batch_of, build_batch
 from tests.support.kafka_wire import Wire, producing, values_of
 
@@ -84,6 +85,18 @@ def test_sequences_are_followed_and_a_repeat_gets_its_first_offset(wire):
     assert send(0, 9) == send(1, 2) == E.out_of_order_sequence_number
     assert send(1, 0) == 4
     assert send(0, 2) == E.invalid_producer_epoch
+
+
+def test_a_batch_sent_again_after_a_kill_is_stored_once(tmp_path):
+    with Daemon(tmp_path, kafka=True) as daemon:
+        with Wire(daemon.kafka_address) as wire:
+            topic, producer_id = wire.create(), wire.ask("InitProducerId").producer_id
+            batches = [batch_of(b"%d" % n, producer=(producer_id, 0, n)) for n in range(6)]
+            assert [wire.produce(topic, each).base_offset for each in batches[:5]] == [*range(5)]
+        with Wire(daemon.restart().kafka_address) as wire:
+            assert [wire.produce(topic, each).base_offset for each in batches] == [*range(6)]
+            assert wire.offset(topic, -1).offset == 6
+            assert wire.ask("InitProducerId").producer_id > producer_id
 
 
 def test_a_compacted_topic_needs_a_key_on_every_record(wire):

@@ -1,6 +1,8 @@
 """Every advertised version of every API does its job on a real broker, as kio reads it."""
 
+import re
 import struct
+from pathlib import Path
 
 import pytest
 from kio.schema.errors import ErrorCode as E
@@ -148,6 +150,13 @@ def test_the_produce_versions_of_older_formats_are_refused(wire, version):
     wire.socket.sendall(sized(head + partitions + sized(batch_of(b"a"))))
     assert wire.receive_bytes().startswith(struct.pack(">i", 7) + partitions + b"\x00\x23")
     assert wire.offset(topic, -1).offset == 0
+
+
+def test_the_manual_lists_what_is_served():
+    page = (Path(__file__).parents[2] / "docs" / "kafka.md").read_text()
+    rows = re.findall(r"^\| (\w+) \| (\d+)(?:-(\d+))? \|", page, re.MULTILINE)
+    listed = {(name, int(oldest), int(newest or oldest)) for name, oldest, newest in rows}
+    assert listed == {(api.name, api.oldest, api.newest) for api in APIS.values()}
 
 
 def test_an_api_versions_request_from_the_future_is_told_what_is_served(wire):

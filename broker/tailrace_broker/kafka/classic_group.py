@@ -8,6 +8,7 @@ import enum
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 
 import attrs
 
@@ -18,6 +19,7 @@ from .consumer_protocol import CONSUMER, assigned_partitions
 from .errors import Code, KafkaRefusal
 from .member import Answer, Application, Member
 
+_MOST_OWNED = 1 << 16  # No broker has more partitions, whatever a leader has assigned.
 _KEPT = ("token", "generation", "protocol_type", "assignor")
 
 
@@ -70,7 +72,8 @@ class ClassicGroup:
 
     def owners(self) -> Mapping[tuple[str, int], str]:
         members = self.by_id.values() if self.protocol_type == CONSUMER else ()
-        return {place: m.id for m in members for place in assigned_partitions(m.assignment)}
+        owned = ((place, m.id) for m in members for place in assigned_partitions(m.assignment))
+        return dict(islice(owned, _MOST_OWNED))
 
     def snapshot(self) -> Body:
         """Of a stable group, for `restore`."""

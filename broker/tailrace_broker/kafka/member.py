@@ -1,5 +1,6 @@
 """A member of a classic group: what it asked for, what it was given, and when it is due."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -12,7 +13,8 @@ from .consumer_protocol import CONSUMER, subscribed_topics
 Answer: TypeAlias = Callable[[Body], None]
 # A member from before a restart is waited for no longer than this. It may have stopped too.
 _RESTORED_SESSION_MS = 8000
-_MEMBER_BYTES, _PROTOCOL_BYTES = 1024, 128  # Roughly what each costs before its contents.
+# Roughly what each costs before its contents.
+_MEMBER_BYTES, _PROTOCOL_BYTES, _TOPIC_BYTES = 1024, 128, 64
 
 
 @attrs.frozen
@@ -34,14 +36,15 @@ class Application:
         fields["protocols"] = {each["name"]: each["metadata"] for each in body["protocols"]}
         return cls(**fields)
 
-    @property
+    @functools.cached_property
     def held_bytes(self) -> int:
         sizes = (_PROTOCOL_BYTES + len(name) + len(data) for name, data in self.protocols.items())
-        return _MEMBER_BYTES + len(self.protocol_type) + sum(sizes)
+        topics = sum(map(len, self.topics)) + _TOPIC_BYTES * len(self.topics)
+        return _MEMBER_BYTES + len(self.protocol_type) + sum(sizes) + topics
 
-    @property
+    @functools.cached_property
     def topics(self) -> tuple[str, ...]:
-        if self.protocol_type != CONSUMER:
+        if self.protocol_type != CONSUMER or not self.protocols:
             return ()
         return subscribed_topics(next(iter(self.protocols.values())))
 
