@@ -98,6 +98,7 @@ sys.exit(main())
         ("max_batch_bytes = 1MB", {}, [], "line 1"),
         ("", {"TAILRACE_MAX_TOPCS": "5"}, [], "TAILRACE_MAX_TOPCS"),
         ("", {}, ["--max-batch-bytes", "1 MiG"], "--max-batch-bytes: '1 MiG' is not a size"),
+        ("", {}, ["--ready-file", "no/ready.json"], "folder that does not exist"),
         ("", {}, ["--request-timeout", "30"], "with a unit"),
     ],
 )

@@ -47,7 +47,7 @@ def test_a_file_may_follow_the_options():
     assert build_parser().parse_args(["produce", "t", "--format", "json", "f"]).file == "f"
 
 
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "log"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 
 from .errors import CommandError, describe_os_error
 from .parser import Parser
@@ -52,8 +51,7 @@ def build_parser(commands: Sequence[str] = COMMANDS) -> Parser:
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the release and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in commands:
-        if find_spec(f"{__name__}.{command}"):
-            import_module(f"{__name__}.{command}").add_parser(subparsers)
+        import_module(f"{__name__}.{command}").add_parser(subparsers)
     return parser
 
 

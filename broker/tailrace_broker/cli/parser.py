@@ -16,6 +16,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a later release adds a flag.
         super().__init__(allow_abbrev=False, **options)
+        self.suggest_on_error = False  # Ours are the same on every Python.
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         # Refused here, by the innermost parser, which knows the flags that were possible.

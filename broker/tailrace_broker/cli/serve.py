@@ -99,6 +99,8 @@ def _ready_file(path: Path | None) -> Iterator[None]:
         return
     if path.exists() and not path.is_file():
         raise UsageError(f"--ready-file {path} is not a plain file; name one")
+    if not path.parent.is_dir():
+        raise UsageError(f"--ready-file {path} is in a folder that does not exist; create it")
     path.unlink(missing_ok=True)
     try:
         yield
