@@ -256,9 +256,9 @@ def _read_config(path: Path) -> list[tuple[str, str]]:
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not UTF-8 text; save it again as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(
-            f'{path} is not valid TOML: {error}; text needs quotes, as in max_batch_bytes = "1MB"'
-        ) from None
+        may_be_bare = str(error).startswith(("Invalid value", "Expected newline"))
+        hint = '; text needs quotes, as in max_batch_bytes = "1MB"' if may_be_bare else ""
+        raise SettingsError(f"{path} is not valid TOML: {error}{hint}") from None
     return [(name.replace("-", "_"), _as_text(value)) for name, value in table.items()]
 
 

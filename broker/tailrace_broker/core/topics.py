@@ -80,7 +80,7 @@ class Topics:
         if topic := self._by_name.get(name_or_id):
             return topic
         self._check_name(name_or_id)
-        raise Refusal(ErrorCode.UNKNOWN_TOPIC, f"there is no topic {name_or_id}; create it first")
+        raise Refusal(ErrorCode.UNKNOWN_TOPIC, f"there is no topic {name_or_id}; check the name")
 
     async def route(self, principal: Principal, name: str, *, create: bool) -> Topic:
         """Find a topic for a client, which may have it created if it could write to it."""
