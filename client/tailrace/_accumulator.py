@@ -61,8 +61,9 @@ class Accumulator:
         self._deadline = 0.0
         self._options = options
         self._style = style
-        self._plain_keys = options.keys is BYTES
-        self._plain_values = options.values is BYTES
+        # The type that needs no encoding, if any.
+        self._plain_keys = bytes if options.keys is BYTES else None
+        self._plain_values = bytes if options.values is BYTES else None
         self._lock = threading.Lock()
         self._used = 0
         self._batch_bytes = 0
@@ -86,11 +87,12 @@ class Accumulator:
         timestamp: int | datetime | None,
     ) -> Any:
         """A receipt, or None if the topic has no route yet, or the buffer is full or closed."""
-        # This runs for every record, so it is one flat function that makes no call of its own.
-        state = self.topics.get(topic)
-        if state is None:
+        # This runs for every record, so it is one flat function that as a rule calls no other.
+        try:
+            state = self.topics[topic]
+        except KeyError:
             return None
-        if type(value) is bytes and self._plain_values:
+        if type(value) is self._plain_values:
             size = len(value) + RECORD_BYTES
         elif value is None:
             size = RECORD_BYTES
@@ -100,39 +102,48 @@ class Accumulator:
         if partition is not None:
             check_partition(topic, partition, state.count)
         if key is not None:
-            if type(key) is not bytes or not self._plain_keys:
+            if type(key) is not self._plain_keys:
                 key = encoded(self._options.keys, key)
             size += len(key)
             if partition is None:
-                partition = state.hash(key) % state.count
+                hash_key = state.hash  # Called as an attribute, it is looked up the slow way.
+                partition = hash_key(key) % state.count
         if headers is not None:
             pairs, header_bytes = checked_headers(headers)
             size += header_bytes
         timestamp = self._now if timestamp is None else checked_timestamp(timestamp)
 
-        receipt = self.receipt()
-        with self._lock:
-            batch = state.open[state.sticky if partition is None else partition]
-            if batch.room < size:
-                self._check_size(topic, size)
+        new_receipt = self.receipt
+        receipt = new_receipt()
+        batch = state.open[state.sticky if partition is None else partition]
+        while True:
+            try:
+                del batch.free
+            except AttributeError:
+                pass
+            else:
+                try:
+                    if batch.room >= size:
+                        batch.room -= size
+                        if batch.timestamp is not timestamp:
+                            batch.stamp(timestamp)
+                        receipt._batch = batch
+                        receipt._index = len(batch.values)
+                        if headers is not None:
+                            batch.headers[receipt._index] = pairs
+                        batch.keys.append(key)
+                        batch.values.append(value)
+                        return receipt
+                except BaseException:
+                    batch.mend()
+                    raise
+                finally:
+                    batch.free = True
+            self._check_size(topic, size)
+            with self._lock:
                 if not self.has_room() or self.closed:
                     return None
                 batch = self._make_room(state, partition, size)
-            batch.room -= size
-            values = batch.values
-            receipt._batch = batch
-            receipt._index = len(values)
-            try:
-                if batch.timestamp is not timestamp:
-                    batch.stamp(timestamp)
-                if headers is not None:
-                    batch.headers[len(values)] = pairs
-                batch.keys.append(key)
-                values.append(value)
-            except BaseException:
-                batch.mend()
-                raise
-        return receipt
 
     def add_many(
         self, topic: str, values: Iterable[Any], keys: Iterable[Any] | None, partition: int | None
@@ -162,20 +173,18 @@ class Accumulator:
             if self.closed:
                 return None
             for number, some_values, some_keys, size in cuts:
-                batch = self._make_room(state, number, size)
-                batch.room -= size
-                pieces.append(Piece(batch, len(batch.values), len(some_values)))
-                try:
-                    batch.stamp(self._now)
-                    batch.keys += some_keys or [None] * len(some_values)
-                    batch.values += some_values
-                except BaseException:
-                    batch.mend()
-                    raise
+                first = None
+                while first is None:
+                    batch = self._make_room(state, number, size)
+                    first = batch.extend(some_values, some_keys, self._now, size)
+                pieces.append(Piece(batch, first, len(some_values)))
         return BatchDelivery(pieces, order)
 
     def has_room(self) -> bool:
         return self._used < self._options.buffer_bytes
+
+    def is_half_full(self) -> bool:
+        return self._used > self._options.buffer_bytes // 2
 
     def set_limits(self, welcome: Welcome) -> None:
         limit = min(
@@ -261,6 +270,7 @@ class Accumulator:
             yield values, keys, size
 
     def _make_room(self, state: _Topic, partition: int | None, size: int) -> OutgoingBatch:
+        """A batch with room for `size`, unless another thread uses it first."""
         while True:
             lane = state.lanes[state.sticky if partition is None else partition]
             batch = state.open[lane.partition]
@@ -271,19 +281,22 @@ class Accumulator:
                 self._ready[lane] = None
                 state.open[lane.partition] = batch
                 self.urgency.sender.wake()
-                break
-            if batch.reserved - batch.room + size <= self._batch_bytes:
-                break
+            batch.claim()
+            try:
+                used = batch.reserved - batch.room
+                if not used or used + size <= self._batch_bytes:
+                    if batch.room < size:
+                        free = self._options.buffer_bytes - self._used
+                        step = min(batch.reserved + 8 * size, _GREATEST_RESERVATION, free)
+                        step = max(size - batch.room, min(step, self._batch_bytes - batch.reserved))
+                        self._used += step
+                        batch.reserved += step
+                        batch.room += step
+                    return batch
+            finally:
+                batch.free = True
             self._seal(lane)
             self.urgency.sender.wake()
-        if batch.room < size:
-            free = self._options.buffer_bytes - self._used
-            step = min(batch.reserved + 8 * size, _GREATEST_RESERVATION, free)
-            step = max(size - batch.room, min(step, self._batch_bytes - batch.reserved))
-            self._used += step
-            batch.reserved += step
-            batch.room += step
-        return batch
 
     def _seal(self, lane: Lane) -> None:
         state = self.topics[lane.topic]
@@ -291,6 +304,7 @@ class Accumulator:
         if batch is not self._none:
             state.open[lane.partition] = self._none
             self._full[lane] = None
+            batch.claim()  # For good, in case a thread still has it in hand.
             self._used -= batch.room
             batch.reserved -= batch.room
             if state.sticky == lane.partition:

@@ -4,7 +4,7 @@ import itertools
 import ssl
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import trio
 
@@ -13,17 +13,17 @@ from tailrace_protocol.errors import ErrorCode, ProtocolError
 from tailrace_protocol.frame import Buffer
 from tailrace_protocol.messages import Failure, Hello, Message, Request, Welcome
 
-from ._errors import ConnectionFailed, TailraceError, broker_error
+from ._errors import ConnectionFailed, TailraceError, broker_error, logger
 from ._options import Address, ClientOptions
 from ._style import TRIO, Waiters
 from ._tasks import Tasks
+from ._transport import Plain, Secure, Transport
 
 ReplyT = TypeVar("ReplyT", bound=Message)
 
 _WELCOME_BYTES = 64 * 1024
 _REPLY_BYTES = 1 << 31
-_WRITE_BYTES = 1 << 20
-_TLS_READ_BYTES = 256 * 1024
+_JOIN_BELOW_BYTES = 128 * 1024
 _STREAM_ERRORS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
@@ -38,18 +38,17 @@ class Connection:
     welcome: Welcome
 
     def __init__(
-        self, stream: trio.abc.Stream, address: Address, timeout: float, nursery: trio.Nursery
+        self, transport: Transport, address: Address, timeout: float, nursery: trio.Nursery
     ) -> None:
         self.address = address
         self.failure: ConnectionFailed | None = None
-        self._stream = stream
+        self._transport = transport
         self._timeout = timeout
         self._decoder = Decoder(_WELCOME_BYTES)
         self._ids = itertools.count()
         self._pending: dict[int, _Pending] = {}
         self._outbox: deque[Buffer] = deque()
         self._writer = Waiters()
-        self._moved_bytes = 0
         self._tasks = Tasks(nursery, self._broke)
 
     def submit(
@@ -63,9 +62,13 @@ class Connection:
             on_reply(self.failure)
             return
         correlation_id = next(self._ids) % 0xFFFFFFFF + 1
-        self._outbox += encode_message(correlation_id, request)
+        was_idle = not self._outbox
+        self._outbox += _joined(encode_message(correlation_id, request))
         self._pending[correlation_id] = _Pending(on_reply, trio.current_time() + wait)
-        self._writer.wake()
+        if was_idle:
+            self._send_now()
+        if self._outbox:
+            self._writer.wake()
 
     async def request(self, request: Request[ReplyT], wait: float = 0) -> ReplyT:
         replies: list[ReplyT | TailraceError] = []
@@ -81,20 +84,23 @@ class Connection:
             raise replies[0]
         return replies[0]
 
-    def close(self, reason: str = "the client closed it") -> None:
+    def close(self, reason: str = "the client closed it", *, retriable: bool = True) -> None:
         if self.failure:
             return
-        self.failure = ConnectionFailed(f"lost the connection to {self.address}: {reason}")
+        self.failure = ConnectionFailed(
+            f"lost the connection to {self.address}: {reason}", retriable=retriable
+        )
         self._tasks.cancel()
-        self._outbox.clear()
         pending, self._pending = self._pending, {}
         for request in pending.values():
             request.on_reply(self.failure)
 
     async def shake_hands(self, options: ClientOptions) -> None:
         hello = Hello(client_name=options.name, user=options.user, password=options.password)
-        await self._stream.send_all(b"".join(encode_message(1, hello)))
-        while not (envelopes := await self._receive()):
+        self._outbox.append(b"".join(encode_message(1, hello)))
+        while self._outbox:
+            self._mark_sent(await self._transport.send(self._outbox[0]))
+        while not (envelopes := await self._transport.receive(self._decoder)):
             pass
         reply = envelopes[0].message
         if isinstance(reply, Failure):
@@ -106,24 +112,12 @@ class Connection:
         for task in self._read, self._write, self._watch:
             self._tasks.spawn(task)
 
-    async def _receive(self) -> list[Envelope]:
-        if isinstance(self._stream, trio.SocketStream):
-            count = await self._stream.socket.recv_into(self._decoder.space())
-            envelopes = self._decoder.filled(count)
-        else:
-            data = await self._stream.receive_some(_TLS_READ_BYTES)
-            count, envelopes = len(data), self._decoder.feed(data)
-        if not count:
-            raise ConnectionResetError(0, "the broker closed it")
-        self._moved_bytes += count
-        return envelopes
-
     async def _read(self) -> None:
         try:
             while True:
-                self._answer(await self._receive())
+                self._answer(await self._transport.receive(self._decoder))
         finally:
-            await trio.aclose_forcefully(self._stream)
+            await self._transport.aclose()
 
     def _answer(self, envelopes: list[Envelope]) -> None:
         for correlation_id, type_id, message in envelopes:
@@ -135,25 +129,22 @@ class Connection:
                 request.on_reply(broker_error(message) if type(message) is Failure else message)
 
     async def _write(self) -> None:
+        """Send what `submit` could not. A buffer stays in the outbox until it has gone."""
         while True:
             await TRIO.wait(self._writer, self._outbox.__len__)
-            data = self._next_write()
-            await self._stream.send_all(data)
-            self._moved_bytes += len(data)
+            self._mark_sent(await self._transport.send(self._outbox[0]))
+            self._send_now()
 
-    def _next_write(self) -> Buffer:
-        """Small buffers joined, as a copy is cheaper than a write, or a slice of a large one."""
-        outbox = self._outbox
-        parts = [outbox.popleft()]
-        size = len(parts[0])
-        if size > 2 * _WRITE_BYTES:
-            view = memoryview(parts[0])
-            outbox.appendleft(view[_WRITE_BYTES:])
-            return view[:_WRITE_BYTES]
-        while outbox and size + len(outbox[0]) <= _WRITE_BYTES // 2:
-            parts.append(outbox.popleft())
-            size += len(parts[-1])
-        return b"".join(parts) if len(parts) > 1 else parts[0]
+    def _send_now(self) -> None:
+        while self._outbox and self._mark_sent(self._transport.send_now(self._outbox[0])):
+            pass
+
+    def _mark_sent(self, count: int) -> bool:
+        """True if that was all of the first buffer."""
+        first = self._outbox.popleft()
+        if count < len(first):
+            self._outbox.appendleft(memoryview(first)[count:])
+        return count == len(first)
 
     async def _watch(self) -> None:
         """Give up on a broker that owes a reply and moves no bytes.
@@ -163,18 +154,29 @@ class Connection:
         """
         silent = 0
         while silent < 4:
-            moved, now = self._moved_bytes, trio.current_time()
+            moved, now = self._transport.moved_bytes, trio.current_time()
             owed = any(request.due <= now for request in self._pending.values())
             await trio.sleep(self._timeout / 4)
-            silent = silent + 1 if owed and moved == self._moved_bytes else 0
+            silent = silent + 1 if owed and moved == self._transport.moved_bytes else 0
         self.close(f"the broker has not answered for {self._timeout:g} s")
 
     def _broke(self, error: Exception) -> None:
-        if not isinstance(error, (*_STREAM_ERRORS, ProtocolError)):
-            self.close(f"a fault in the client: {error!r}")
-            cast(ConnectionFailed, self.failure).retriable = False
-            cast(ConnectionFailed, self.failure).__cause__ = error
-        self.close(_reason(error))
+        if isinstance(error, (*_STREAM_ERRORS, ProtocolError)):
+            self.close(_reason(error))
+        else:
+            logger.error("a fault in the client", exc_info=error)
+            self.close(f"a fault in the client: {error!r}", retriable=False)
+
+
+def _joined(parts: list[Buffer]) -> list[Buffer]:
+    """The same bytes with runs of small buffers joined, as a copy is cheaper than a write."""
+    if len(parts) == 1:
+        return parts
+    joined: list[Buffer] = []
+    for small, run in itertools.groupby(parts, lambda part: len(part) < _JOIN_BELOW_BYTES):
+        buffers = list(run)
+        joined += [b"".join(buffers)] if small else buffers
+    return joined
 
 
 async def open_connection(
@@ -182,17 +184,21 @@ async def open_connection(
 ) -> Connection:
     """Dial, and tell apart each way in which that can go wrong."""
     deadline = trio.current_time() + options.timeout
-    stream: trio.abc.Stream = await _dial(address, deadline)
+    stream = await _dial(address, deadline)
+    transport: Transport
     if options.tls:
-        stream = trio.SSLStream(
-            stream, options.tls, server_hostname=address.host, https_compatible=True
+        name = address.host
+        transport = Secure(
+            trio.SSLStream(stream, options.tls, server_hostname=name, https_compatible=True)
         )
-    connection = Connection(stream, address, options.timeout, nursery)
+    else:
+        transport = Plain(stream)
+    connection = Connection(transport, address, options.timeout, nursery)
     try:
         with trio.fail_at(deadline):
             await connection.shake_hands(options)
     except BaseException as error:
-        await trio.aclose_forcefully(stream)
+        await transport.aclose()
         if isinstance(error, (*_STREAM_ERRORS, ProtocolError, trio.TooSlowError)):
             raise _no_handshake(address, options, error) from None
         raise

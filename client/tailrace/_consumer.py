@@ -51,7 +51,7 @@ class Consumer(Resource, Generic[K, V]):
     async def __anext__(self) -> Record[K, V]:
         inbox = self._inbox
         if monotonic() < inbox.tick_ends:
-            if self._polls_cancellation:
+            if self._running.task._cancel_status.effectively_cancelled:
                 try:
                     await checkpoint_if_cancelled()
                 except BaseException:

@@ -23,7 +23,7 @@ from ._errors import OffsetsLost, TailraceError, UnknownTopic, broker_error, log
 from ._inbox import Inbox
 from ._options import ConsumerOptions, milliseconds
 from ._progress import Cursor
-from ._style import TRIO
+from ._style import TRIO, Waiters
 from ._tasks import Backoff, Tasks
 
 _LONG_POLL = 30.0
@@ -60,13 +60,14 @@ class Fetcher:
         self.fetch_bytes = min(_FIRST_FETCH_BYTES, self._most_bytes)
         self._feeds: dict[int, _Feed] = {}
         self._unrouted: list[Cursor] = []
+        self._router = Waiters()
         self._problem: TailraceError | None = None
 
     def add(self, cursors: Iterable[Cursor], problem: TailraceError | None = None) -> None:
         """Start to fetch from each cursor's offset, after a pause if `problem` stopped them."""
         self._unrouted += cursors
         self._problem = problem or self._problem
-        self.inbox.drained.wake()
+        self._router.wake()
 
     def prune(self) -> None:
         """Stop fetching for the cursors that are no longer active, or have reached their end."""
@@ -78,7 +79,7 @@ class Fetcher:
 
     async def run(self, tasks: Tasks) -> None:
         while True:
-            await TRIO.wait(self.inbox.drained, lambda: self._unrouted or self._problem)
+            await TRIO.wait(self._router, lambda: self._unrouted or self._problem)
             problem, self._problem = self._problem, None
             if problem:
                 await self.backoff.pause(problem)
@@ -137,9 +138,10 @@ class Fetcher:
             self._on_fetched()
 
     def _split(self, cursor: Cursor, result: FetchResult, chunks: list[Chunk]) -> int:
-        """Add a chunk for each frame, and return their uncompressed size."""
+        """Add the result's frames to `chunks`, and return their uncompressed size."""
         data = memoryview(result.frames)
         offset = result.offset
+        chunk: Chunk | None = None
         at = size = 0
         while at < len(data) and (cursor.end is None or offset < cursor.end):
             header = read_header(data, at)
@@ -149,14 +151,16 @@ class Fetcher:
                 self._find_end(cursor, frame, offset, self._until)
             stop = header.next_offset if cursor.end is None else min(header.next_offset, cursor.end)
             if stop > offset:
-                chunks.append(Chunk(cursor, frame, offset, stop, header.leader_epoch))
+                if chunk is None or not chunk.takes(frame):
+                    chunks.append(chunk := Chunk(cursor, offset, offset, header.leader_epoch))
+                chunk.add(frame, stop)
                 offset, cursor.epoch = stop, header.leader_epoch
                 size += header.uncompressed_bytes
         cursor.from_log_start = False
         cursor.offset = result.next_offset
         stop = result.next_offset if cursor.end is None else min(result.next_offset, cursor.end)
         if stop > offset:
-            chunks.append(Chunk(cursor, None, offset, stop, cursor.epoch))
+            chunks.append(Chunk(cursor, offset, stop, cursor.epoch))
         return size
 
     def _find_end(self, cursor: Cursor, frame: Frame, first: int, until: int) -> None:
@@ -187,7 +191,7 @@ class Fetcher:
                 gap = OffsetsLost(message, topic, partition, offset, resume)
         cursor.offset, cursor.epoch = resume, NO_EPOCH
         feed.put(cursor)
-        return [Chunk(cursor, None, resume, resume, NO_EPOCH, gap)]
+        return [Chunk(cursor, resume, resume, NO_EPOCH, gap)]
 
 
 class _Feed:

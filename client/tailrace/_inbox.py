@@ -245,7 +245,7 @@ class Inbox:
     def _put_back(self, parts: list[tuple[Span, Records]]) -> None:
         """Return records from the end of their spans to the front of the queue."""
         for span, columns in reversed(parts):
-            chunk = Chunk(span.cursor, None, columns.offsets[0], span.next_offset, span.epoch)
+            chunk = Chunk(span.cursor, columns.offsets[0], span.next_offset, span.epoch)
             chunk.load(columns)
             self._queue.appendleft(chunk)
             self._count(chunk, 1)

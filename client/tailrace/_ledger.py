@@ -16,6 +16,7 @@ class Ledger:
     """A failure reaches `wait`, `on_error`, or else both the log and the next flush."""
 
     def __init__(self, accumulator: Accumulator, options: ProducerOptions, style: Style) -> None:
+        self.untold: set[OutgoingBatch] = set()  # `on_error` is yet to run for these.
         self._accumulator = accumulator
         self._options = options
         self._style = style
@@ -34,12 +35,14 @@ class Ledger:
             batch.error = batch.failure(reason)
         failed = [batch for batch in batches if batch.count]
         if self._options.on_error:
+            self.untold.update(failed)
             for batch in failed:
                 self._style.notify(partial(self._tell, batch))
         else:
             self._keep(failed)
         for batch in batches:
             self._settle(batch)
+        self._accumulator.urgency.sender.wake()  # Their places in the windows are free.
 
     def raise_unseen(self) -> None:
         """Raise, once, the failures that nobody has been told of."""
@@ -61,6 +64,9 @@ class Ledger:
         except Exception:
             logger.exception("on_error raised an exception")
             self._keep([batch])
+        finally:
+            self.untold.discard(batch)
+            self._accumulator.callers.wake()
 
     def _keep(self, batches: list[OutgoingBatch]) -> None:
         if errors := [batch.error for batch in batches if batch.error and not batch.is_watched]:
@@ -81,4 +87,3 @@ class Ledger:
         self._accumulator.release(batch)
         batch.waiters.wake()
         self._accumulator.callers.wake()
-        self._accumulator.urgency.sender.wake()

@@ -43,7 +43,6 @@ class Producer(Resource, Generic[K, V]):
         self,
         topic: str,
         value: V | None,
-        *,
         key: K | None = None,
         headers: AnyHeaders | None = None,
         partition: int | None = None,
@@ -56,7 +55,7 @@ class Producer(Resource, Generic[K, V]):
         accumulator = self._accumulator
         if monotonic() >= accumulator.tick_ends:
             await self._prepare(topic)
-        elif self._polls_cancellation:
+        elif self._running.task._cancel_status.effectively_cancelled:
             await checkpoint_if_cancelled()
         delivery: Delivery = accumulator.add(
             topic, value, key, headers, partition, timestamp
@@ -67,7 +66,6 @@ class Producer(Resource, Generic[K, V]):
         self,
         topic: str,
         value: V | None,
-        *,
         key: K | None = None,
         headers: AnyHeaders | None = None,
         partition: int | None = None,
@@ -105,9 +103,11 @@ class Producer(Resource, Generic[K, V]):
             self._cluster.check()
         accumulator = self._accumulator
         mark = accumulator.mark()
-        if accumulator.retired < mark:
+        if accumulator.retired < mark or self._ledger.untold:
             accumulator.urgency.ask()
-            await self._style.wait(accumulator.callers, lambda: accumulator.retired >= mark)
+            await self._style.wait(
+                accumulator.callers, lambda: accumulator.retired >= mark and not self._ledger.untold
+            )
         else:
             await self._style.pause()
         self._ledger.raise_unseen()

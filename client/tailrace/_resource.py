@@ -29,6 +29,7 @@ class Resource:
         self._cluster = cluster
         self._part = part
         self._polls_cancellation = style.polls_cancellation
+        self._running = style.running()
         self._started = False
         self._used = False
         self._closed = False

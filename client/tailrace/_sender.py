@@ -26,16 +26,11 @@ from ._connection import Connection
 from ._errors import BrokerError, ClosedError, TailraceError, broker_error
 from ._ledger import Ledger
 from ._options import ProducerOptions
+from ._pacer import Pacer
 from ._style import TICK, TRIO
 from ._tasks import Backoff, Tasks
 
-# A batch that could still grow is sent only while fewer requests than this are unanswered. So an
-# idle producer sends at once, and a busy one builds batches for as long as the broker takes.
-_EAGER_REQUESTS = 2
-# Each batch has a fixed cost on both sides. Unless a caller waits, this many seconds pass for each
-# one that was sent unfilled, so that a stream spread over many partitions still forms batches.
-_PACE = 0.0002
-_LONGEST_PAUSE = 0.25
+_ON_ERROR_SECONDS = 1.0
 _REQUEST_BYTES = 4 << 20
 _BATCH_FIELD_BYTES = 128
 
@@ -64,8 +59,7 @@ class Sender:
         self._pool = Pool(cluster)
         self._tasks: Tasks | None = None
         self._producer_id = NO_PRODUCER
-        self._unanswered = 0
-        self._paused_until = 0.0
+        self._pacer = Pacer()
         self._resend: dict[Lane, None] = {}
         self._troubled: set[Lane] = set()  # Those with no success since their last failure.
         self._resend_at = 0.0
@@ -102,6 +96,7 @@ class Sender:
             await TRIO.wait(accumulator.callers, lambda: not accumulator.pending, timeout)
         finally:
             self._give_up(self._explain("the producer was closed first"))
+        await TRIO.wait(accumulator.callers, lambda: not self._ledger.untold, _ON_ERROR_SECONDS)
         self._ledger.raise_unseen()
 
     def interrupt(self) -> None:
@@ -167,17 +162,8 @@ class Sender:
         return connection
 
     async def _pump(self) -> None:
-        urgency = self._accumulator.urgency
         while True:
-            now = time.monotonic()
-            timer = min((at for at in (self._paused_until, self._resend_at) if at > now), default=0)
-            timeout = timer - now if timer else math.inf
-            resend_at = self._resend_at
-            await TRIO.wait(
-                urgency.sender,
-                lambda resend_at=resend_at: self._resend_at != resend_at or self._due(),  # type: ignore[misc]
-                timeout,
-            )
+            await self._wait_for_work(self._next_timer())
             try:
                 await self._send_due()
             except TailraceError as error:
@@ -188,9 +174,26 @@ class Sender:
                 else:
                     self._fail_all(str(error))
 
+    async def _wait_for_work(self, timer: float) -> None:
+        await TRIO.wait(
+            self._accumulator.urgency.sender,
+            lambda: self._next_timer() < timer or self._due(),
+            timer - time.monotonic(),
+        )
+
+    def _next_timer(self) -> float:
+        now = time.monotonic()
+        hold = self._pacer.holds_until(self._accumulator.tick_ends)
+        return min(
+            hold if hold > now else math.inf, self._resend_at if self._resend_at > now else math.inf
+        )
+
     def _may_send_partial(self) -> bool:
-        return self._unanswered < _EAGER_REQUESTS and (
-            self._accumulator.urgency.wanted or time.monotonic() >= self._paused_until
+        accumulator = self._accumulator
+        return self._pacer.has_slot and (
+            accumulator.urgency.wanted
+            or time.monotonic() >= self._pacer.holds_until(accumulator.tick_ends)
+            or accumulator.is_half_full()
         )
 
     def _due(self) -> list[Lane]:
@@ -220,6 +223,7 @@ class Sender:
         for leader, own in by_leader.items():
             self._dispatch(await self._connect(leader), own, partial)
         if partial and lanes:
+            self._pacer.emptied(len(lanes), time.monotonic())
             urgency = self._accumulator.urgency
             was_wanted, urgency.wanted = urgency.wanted, False
             if was_wanted and self._accumulator.lanes(partial=True):
@@ -256,8 +260,6 @@ class Sender:
                 parts.append(ProduceBatch(topic_id, lane.partition, batch is lane.window[0], frame))
         if batches:
             self._submit(connection, batches, parts)
-        if partial and (pause := _PACE * len(lanes)) > TICK:
-            self._paused_until = time.monotonic() + min(pause, _LONGEST_PAUSE)
 
     def _next_batches(self, lane: Lane, partial: bool) -> list[OutgoingBatch]:
         batches = []
@@ -270,7 +272,7 @@ class Sender:
             batch = self._accumulator.take(lane, partial=partial)
             if batch is None:
                 break
-            if not batch.values:  # Ctrl-C came between opening it and its first record.
+            if not batch.values:  # It was taken before its first record came.
                 self._ledger.succeed(batch, -1)
                 continue
             batch.encode(
@@ -280,17 +282,18 @@ class Sender:
             )
             lane.next_sequence = (lane.next_sequence + batch.count) % SEQUENCE_MODULUS
             lane.window.append(batch)
+            self._pacer.count(batch.count)
             batches.append(batch)
         return batches
 
     def _submit(
         self, connection: Connection, batches: list[OutgoingBatch], parts: list[ProduceBatch]
     ) -> None:
-        self._unanswered += 1
+        self._pacer.unanswered += 1
         connection.submit(Produce(tuple(parts)), bind(self._on_reply, batches))
 
     def _on_reply(self, batches: list[OutgoingBatch], reply: Produced | TailraceError) -> None:
-        self._unanswered -= 1
+        self._pacer.unanswered -= 1
         for batch in batches:
             batch.in_flight = False
         if isinstance(reply, TailraceError):
@@ -306,7 +309,8 @@ class Sender:
             if not self._troubled:
                 self._problem = None
                 self._backoff.reset()
-        self._accumulator.urgency.sender.wake()
+        if self._accumulator.pending:
+            self._accumulator.urgency.sender.wake()
 
     def _on_failure(self, batch: OutgoingBatch, error: TailraceError) -> None:
         if batch.settled:

@@ -5,11 +5,13 @@ once, as coroutines over a `Style`.
 """
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from threading import get_ident
-from typing import TypeAlias, TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeAlias, TypeVar
 
 import trio
 
@@ -35,11 +37,20 @@ class Waiters(set[Wake]):
             wake()
 
 
+def _stand_in(*, cancelled: bool) -> object:
+    status = SimpleNamespace(effectively_cancelled=cancelled)
+    return SimpleNamespace(task=SimpleNamespace(_cancel_status=status))
+
+
 class Style(ABC):
     """One way of calling the client."""
 
     # Whether cancellation has to be asked for. In asyncio it can arrive only at a suspension.
     polls_cancellation = False
+
+    def running(self) -> Any:
+        """If `.task._cancel_status.effectively_cancelled` is false, the caller is not cancelled."""
+        return _stand_in(cancelled=False)
 
     @abstractmethod
     def now(self) -> float:
@@ -90,6 +101,19 @@ class TrioStyle(Style):
     """The caller is a task beside the engine's own, which wait this way too."""
 
     polls_cancellation = True
+
+    def running(self) -> Any:
+        # Asking `checkpoint_if_cancelled` costs a third of a `send`, so the hot paths peek first at
+        # the flag that it reads. That is private to Trio: should it move, they ask every time.
+        try:
+            context = sys.modules["trio._core._run"].GLOBAL_RUN_CONTEXT
+            with trio.CancelScope() as scope:
+                scope.cancel()
+                if context.task._cancel_status.effectively_cancelled:
+                    return context
+        except (KeyError, AttributeError):
+            pass
+        return _stand_in(cancelled=True)
 
     def now(self) -> float:
         return trio.current_time()

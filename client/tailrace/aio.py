@@ -69,7 +69,6 @@ class _AsyncioStyle(Bridge):
                 await self.wait(job.waiters, lambda: job.done)
             except asyncio.CancelledError as error:
                 cancelled = error
-        self._run_callbacks()
         if cancelled:
             if job.error:
                 logger.error("while closing after a cancellation: %s", job.error)
