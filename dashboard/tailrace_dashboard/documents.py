@@ -98,6 +98,7 @@ class GroupSummary(TypedDict):
     lag_rate: float | None
     seconds_to_clear: float | None
     trend: list[int]
+    trend_seconds_ago: list[int]
 
 
 class GroupList(TypedDict):
@@ -158,6 +159,7 @@ class Setting(TypedDict):
     name: str
     value: str
     is_default: bool
+    meaning: str
 
 
 class Topic(TypedDict):
@@ -198,6 +200,7 @@ class Lookup(TypedDict):
     file: str
     index_entries: int
     floor: IndexEntry | None
+    floor_number: int | None
     frames_walked: int
     frames: list[WalkedFrame]
 

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from tailrace_broker.observatory import browsing
 from tests.support.dashboard import fill
+from tests.support.kafka_batches import altered, batch_of, build_batch
+from tests.support.kafka_wire import Wire
 
 START = 1_900_000_000_000
 
@@ -107,6 +109,26 @@ def test_a_search_stops_at_its_allowance(client, web, name, start, monkeypatch):
     fill(client, name, batches=10, size=1000)
     page = web.api("messages", topic=name, start=start, search="absent")
     assert (page["messages"], page["more"], page["scanned"]) == ([], True, 1000)
+
+
+def test_a_search_does_not_match_across_two_records(client, web, name):
+    with client.producer() as producer:
+        producer.send_batch(name, [b"nee", b"dle", None, b"a Needle"], partition=0)
+    assert places(web.api("messages", topic=name, search="needle")["messages"]) == [(0, 3)]
+
+
+def test_kafka_batches_are_browsed_and_a_malformed_one_is_stepped_over(broker, web):
+    good = build_batch([(2**62 + 1, b"k", b"v", [("h", b"1")])], codec="zstd")
+    with Wire(broker.kafka_address) as wire:
+        topic = wire.create()
+        for batch in (good, altered(batch_of(b"a", b"b"), inside=b"\x7f" * 20), good):
+            wire.produce(topic, batch)
+    page = web.api("messages", topic=topic, search="V")
+    assert places(page["messages"]) == [(0, 3), (0, 0)]
+    assert "offsets 1 to 2" in page["notes"][0]
+    record = web.api("message", topic=topic, partition=0, offset=3)
+    assert (record["timestamp"], record["key"]["text"]) == (2**62 + 1, "k")
+    assert record["headers"][0]["value"]["text"] == "1"
 
 
 def test_null_empty_binary_and_long_values_stay_apart(client, web, name):

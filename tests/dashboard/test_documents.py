@@ -1,15 +1,22 @@
 """The JSON API and the metrics tell the truth about a real broker."""
 
 import json
+import re
+import socket
 import struct
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import tailrace.sync
+from tailrace_broker.core.commits import COMMITTER
 from tailrace_broker.observatory import logs
 from tailrace_broker.testing import running_broker
-from tailrace_protocol.frame import read_header
+from tailrace_dashboard import ROUTES
+from tailrace_protocol.errors import ErrorCode, Refusal
+from tailrace_protocol.frame import MAGIC, read_header
 from tests.support.daemon import wait_until
 from tests.support.dashboard import DashboardClient, fill, next_event
 
@@ -51,7 +58,7 @@ def test_segments_index_and_lookup_agree_with_the_files(broker, client, web, nam
 
     floor = detail["index"][0]
     lookup = web.api("lookup", topic=name, partition=0, offset=floor["offset"] + 15)
-    assert (lookup["floor"], lookup["frames_walked"]) == (floor, 2)
+    assert (lookup["floor"], lookup["floor_number"], lookup["frames_walked"]) == (floor, 0, 2)
     found = read_header(files[1].read_bytes(), lookup["frames"][-1]["position"])
     assert found.base_offset == lookup["frames"][-1]["base_offset"] == floor["offset"] + 10
     assert web.api("lookup", topic=name, partition=0, offset=base)["floor"] is None
@@ -145,6 +152,14 @@ def test_prometheus_reads_the_metrics_whatever_a_group_is_called(client, web, na
     assert samples["task_up", "offset committer"] == 1
 
 
+def test_the_manual_lists_every_route_and_metric(web):
+    manual = (Path(__file__).parents[2] / "docs" / "dashboard.md").read_text()
+    metrics = re.findall(r"# TYPE tailrace_(\w+)", web.get("/metrics").text)
+    routes = [path.rpartition("/")[2] for path in ROUTES if path.startswith("/api/")]
+    assert metrics and routes
+    assert [name for name in (*metrics, *routes) if f"`{name}`" not in manual] == []
+
+
 def test_damage_is_stated_and_browsing_steps_over_it(tmp_path):
     with (
         running_broker(tmp_path, dashboard=True) as broker,
@@ -166,8 +181,13 @@ def test_damage_is_stated_and_browsing_steps_over_it(tmp_path):
         assert json.loads(web.get("/healthz").text) == {"health": "degraded"}
         assert samples_of(web)["problems", "degraded"] == 1
 
+        head, _, tail = file.read_bytes().rpartition(MAGIC)
+        file.write_bytes(head + bytes(len(MAGIC)) + tail)
+        lookup = web.api("lookup", 500, topic="orders", partition=0, offset=25)
+        assert "offsets 20 to 29" in lookup["message"]
 
-def test_a_disk_that_refuses_writes_fails_the_health_check(monkeypatch):
+
+def test_refused_writes_are_stated_and_only_a_lasting_failure_fails_the_check(monkeypatch):
     def no_room(*_):
         raise OSError(28, "No space left on device")
 
@@ -182,8 +202,36 @@ def test_a_disk_that_refuses_writes_fails_the_health_check(monkeypatch):
             patch.setattr("tailrace_storage.log.write_all", no_room)
             delivery = producer.send("orders", b"kept until there is room")
             wait_until(lambda: web.api("overview")["refused_batches"].get("DISK_FULL"))
-            assert web.get("/healthz").status == 503
-            assert web.api("topics")["topics"][0]["health"] == "failing"
+            assert web.get("/healthz").status == 200
+            assert web.api("topics")["topics"][0]["health"] == "degraded"
             assert "orders" in web.api("overview")["problems"][0]["text"]
         delivery.wait()
-        assert web.get("/healthz").status == 200
+        assert web.api("status")["health"] == "ok"
+
+        (partition,) = broker._core.topics.partitions()
+        partition.log.failure = Refusal(ErrorCode.STORAGE_FAILED, "a sync failed")
+        assert web.get("/healthz").status == 503
+
+
+def test_a_task_that_fails_is_shown_until_it_works_again(broker, web):
+    def committer():
+        (task,) = (each for each in web.api("overview")["tasks"] if each["name"] == COMMITTER)
+        return task["state"], task["error"], web.get("/healthz").status
+
+    broker._core.tasks.report(COMMITTER, "no disk")
+    assert committer() == ("retrying", "no disk", 503)
+    broker._core.tasks.report(COMMITTER, None)
+    assert committer() == ("running", "no disk", 200)
+
+
+def test_garbage_and_silent_browsers_disturb_nobody_else(broker, client, web, name):
+    host, _, port = broker.dashboard_address.rpartition(":")
+    openings = (b"GET /api/v1/events/overview HTTP/1.1\r\nHost: localhost\r\n\r\n", b"GET / HT")
+    with ExitStack() as stack:
+        for data in (*openings * 5, b"\x00garbage"):
+            last = stack.enter_context(socket.create_connection((host, port), timeout=30))
+            last.sendall(data)
+        assert last.recv(12) == b"HTTP/1.1 400"
+        fill(client, name, batches=1)
+        assert web.api("topic", topic=name)["summary"]["offsets"] == 10
+    wait_until(lambda: samples_of(web)["connections", "dashboard"] == 1)

@@ -8,6 +8,7 @@ import trustme
 import tailrace.sync
 from tailrace_broker.testing import running_broker
 from tailrace_dashboard import ROUTES
+from tailrace_dashboard.routes import Rule
 from tests.support.daemon import wait_until
 from tests.support.dashboard import DashboardClient, fill, next_event
 from tests.support.users import PASSWORD, remove_user, set_user
@@ -23,6 +24,14 @@ ANYONE = (200, 200, 200, 200)
 ANY_USER = (401, 200, 200, 200)
 ANY_GRANT = (401, 403, 200, 200)
 READERS = (401, 403, 403, 200)
+
+STATUSES = {
+    Rule.ANYONE: ANYONE,
+    Rule.USER: ANY_USER,
+    Rule.TOPIC: ANY_GRANT,
+    Rule.READ: READERS,
+    Rule.GROUP: READERS,
+}
 
 PLACE = {"topic": "shop", "partition": 0, "offset": 0}
 LIVE = {
@@ -78,6 +87,7 @@ def test_each_route_obeys_its_rule_and_names_nothing_hidden(broker, path):
     assert tuple(reply.status for reply in replies) == expected
     assert not any("secret" in reply.text for reply in replies)
     assert replies[1].status == 403 or "shop" not in replies[1].text
+    assert expected == STATUSES[ROUTES[path].rule], "the table of routes states another rule"
     assert expected is ANYONE or replies[0].headers["WWW-Authenticate"].startswith("Basic ")
 
 

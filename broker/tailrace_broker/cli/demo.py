@@ -46,17 +46,25 @@ def _run(args: argparse.Namespace) -> int:
 
 
 async def _demonstrate(listen: str, dashboard: str) -> None:
+    from tempfile import TemporaryDirectory
+
     import trio
 
     from ..testing import open_broker
-    from .demo_traffic import run_traffic
+    from .demo_traffic import run_traffic, seed
     from .signals import until_signal
 
+    # The traffic stops first, so that its producers can still flush to the broker.
     traffic = trio.CancelScope()
-    async with open_broker(listen=listen, dashboard=dashboard) as broker:
-        with until_signal(traffic.cancel), traffic:
-            async with trio.open_nursery() as nursery:
-                await nursery.start(run_traffic, broker.address)
-                say(f"The demo is running. Open http://{broker.dashboard_address}/")
-                say(f"To read along: tailrace consume orders --broker {broker.address}")
-                say(f"Ctrl-C stops it and deletes {broker.data_dir}")
+    with TemporaryDirectory(prefix="tailrace-demo-") as folder, until_signal(traffic.cancel):
+        # In a run of its own, or this burst would flatten the charts for five minutes.
+        async with open_broker(folder, kafka=False) as broker:
+            await seed(broker.address)
+        async with open_broker(folder, listen=listen, dashboard=dashboard) as broker:
+            say(f"The demo is running. Open http://{broker.dashboard_address}/")
+            say(f"To read along: tailrace consume orders --broker {broker.address}")
+            if broker.kafka_address:
+                say(f"Kafka clients can connect to {broker.kafka_address}")
+            say(f"Ctrl-C stops it and deletes {folder}")
+            with traffic:
+                await run_traffic(broker.address)

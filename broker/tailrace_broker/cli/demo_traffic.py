@@ -11,9 +11,8 @@ import trio
 
 import tailrace
 
-_TICK_SECONDS = 0.1
-# So that the first look already shows sealed segments and lag.
-_HEAD_START_TICKS = 300
+_TICK_SECONDS = 0.25
+_PAST_SECONDS = 30
 _PRODUCTS = ("kettle", "lamp", "notebook", "teapot", "umbrella", "backpack", "candle", "clock")
 
 
@@ -37,7 +36,7 @@ def _order() -> _Record:
         ("content-type", b"application/json"),
         ("trace-id", b"%016x" % random.getrandbits(64)),
     )
-    return _Record(b"customer-%d" % random.randrange(40), json.dumps(order).encode(), headers)
+    return _Record(b"customer-%d" % random.randrange(200), json.dumps(order).encode(), headers)
 
 
 def _page_view() -> _Record:
@@ -80,29 +79,23 @@ def _swell(period_seconds: float) -> float:
     return math.sin(2 * math.pi * trio.current_time() / period_seconds)
 
 
-async def _produce(
-    address: str, name: str, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
-) -> None:
+async def _send(producer: "tailrace.Producer[bytes, bytes]", name: str, seconds: float) -> None:
+    """Send what the topic gets in so many seconds."""
     topic = _TOPICS[name]
+    for _ in range(round(topic.records_per_second * seconds * random.uniform(0.7, 1.3))):
+        key, value, headers = topic.make_record()
+        await producer.send(name, value, key=key, headers=headers)
+
+
+async def _produce(address: str, name: str) -> None:
     period_seconds = random.uniform(25, 50)
-
-    async def send_some() -> None:
-        rate = topic.records_per_second * (1 + 0.4 * _swell(period_seconds))
-        for _ in range(round(rate * _TICK_SECONDS * random.uniform(0.6, 1.4))):
-            key, value, headers = topic.make_record()
-            await producer.send(name, value, key=key, headers=headers)
-
-    async with tailrace.connect(address, name=f"{name}-producer") as client:
-        await client.create_topic(name, partitions=topic.partitions, settings=topic.settings)
-        async with client.producer() as producer:
-            for tick in range(_HEAD_START_TICKS):
-                await send_some()
-                if tick % 8 == 0:
-                    await producer.flush()
-            task_status.started()
-            while True:
-                await send_some()
-                await trio.sleep(_TICK_SECONDS)
+    async with (
+        tailrace.connect(address, name=f"{name}-producer") as client,
+        client.producer() as producer,
+    ):
+        while True:
+            await _send(producer, name, _TICK_SECONDS * (1 + 0.4 * _swell(period_seconds)))
+            await trio.sleep(_TICK_SECONDS * random.uniform(0.5, 1.5))
 
 
 async def _consume(
@@ -111,7 +104,7 @@ async def _consume(
     """Be a member of `group` that handles `rate()` records a second."""
     async with (
         tailrace.connect(address, name=f"{group}-{number}") as client,
-        client.consumer(topic, group=group, on_gap="skip", prefetch_bytes=1 << 16) as consumer,
+        client.consumer(topic, group=group, on_gap="skip", prefetch_bytes=1 << 14) as consumer,
     ):
         async for batch in consumer.batches(max_records=50):
             await trio.sleep(len(batch) / rate())
@@ -124,15 +117,30 @@ async def _come_and_go(address: str, group: str, number: int, topic: str) -> Non
             await _consume(address, group, number, topic)
 
 
-async def run_traffic(
-    address: str, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
-) -> None:
-    """Run until cancelled. It has started once every topic has records."""
+async def seed(address: str) -> None:
+    """Create the topics, with enough of a past that the first look shows segments and lag."""
+    async with tailrace.connect(address) as client, client.producer() as producer:
+        for name, topic in _TOPICS.items():
+            await client.create_topic(name, partitions=topic.partitions, settings=topic.settings)
+        for _ in range(_PAST_SECONDS):
+            for name in _TOPICS:
+                await _send(producer, name, 1)
+            await producer.flush()
+        for group, topic_name, behind in (
+            ("billing", "orders", 20),
+            ("storefront", "stock-levels", 20),
+            ("nightly-export", "orders", 400),
+            ("fraud-check", "orders", 150),
+            ("analytics", "page-views", 2000),
+        ):
+            await client.seek_group(group, topic_name, -behind)
+
+
+async def run_traffic(address: str) -> None:
+    """Run until cancelled."""
     async with trio.open_nursery() as nursery:
         for name in _TOPICS:
-            await nursery.start(_produce, address, name)
-        async with tailrace.connect(address) as client:
-            await client.seek_group("nightly-export", "orders", -400)
+            nursery.start_soon(_produce, address, name)
         for number in (1, 2):
             nursery.start_soon(_consume, address, "billing", number, "orders")
         nursery.start_soon(_come_and_go, address, "billing", 3, "orders")
@@ -144,4 +152,3 @@ async def run_traffic(
         nursery.start_soon(
             _consume, address, "analytics", 1, "page-views", lambda: 600 - 400 * _swell(140)
         )
-        task_status.started()

@@ -184,9 +184,15 @@ class _Scan:
         matches: list[int] = []
         for first in range(0, len(places), _SEARCH_SLICE):
             part = places[first : first + _SEARCH_SLICE]
-            matches += (at for at in part if self._is_match(records, at))
+            if self._may_match(records, slice(part.start, part.stop)):
+                matches += (at for at in part if self._is_match(records, at))
             await trio.lowlevel.checkpoint()
         return matches
+
+    def _may_match(self, records: Records, part: slice) -> bool:
+        """Rules out most slices at the speed of C. Headers have no such shortcut."""
+        contents = filter(None, (*records.keys[part], *records.values[part]))
+        return any(records.headers[part]) or self._needle in b"".join(contents).lower()
 
     def _is_match(self, records: Records, at: int) -> bool:
         parts = [records.keys[at], records.values[at]]

@@ -1,6 +1,6 @@
 """What is wrong with the broker, in sentences.
 
-`failing` means that writes are being refused or a task is down; `degraded`, that something needs
+`failing` means that a partition needs a restart or a task is down; `degraded`, that something needs
 an operator while the rest serves. A problem of severity `ok` is a note on what recovery mended.
 """
 
@@ -43,7 +43,10 @@ def partition_problems(partitions: Iterable[Partition]) -> list[Problem]:
     for partition in partitions:
         log = partition.log
         if refusal := log.failure or log.last_refusal:
-            problems.append(_problem("failing", refusal.message, partition))
+            # Only a write clears a full disk's refusal. A load balancer that was told `failing`
+            # would never send one.
+            severity: Health = "failing" if log.failure else "degraded"
+            problems.append(_problem(severity, refusal.message, partition))
         if log.damage:
             texts = list(log.damage.values())  # In one step, as a reader's thread may add to it.
             problems += (_problem("degraded", text, partition) for text in texts)

@@ -116,6 +116,7 @@ async def explain_lookup(core: Core, log: PartitionLog, offset: int) -> document
             "file": os.path.basename(lookup.segment.path),
             "index_entries": lookup.entry_count,
             "floor": _entry(lookup.entry) if lookup.entry_number >= 0 else None,
+            "floor_number": lookup.entry_number if lookup.entry_number >= 0 else None,
             "frames_walked": len(walked),
             "frames": [
                 {

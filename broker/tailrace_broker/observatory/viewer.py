@@ -11,6 +11,7 @@ from tailrace_dashboard import documents
 from tailrace_dashboard.prometheus import Family
 from tailrace_dashboard.source import MessageQuery
 from tailrace_protocol.messages import GroupSummary
+from tailrace_storage.settings import TopicSettings
 
 from .. import __version__
 from ..access import Kind, Principal, Right
@@ -20,14 +21,15 @@ from . import browsing, exposition, logs, machinery
 from .health import broker_problems, partition_problems, sees_every_topic, worst
 from .history import Recorder, size_of, traffic_of
 from .slices import Slices
-from .trends import FORGET_SECONDS, Outlook, Trails, outlook, rates
+from .trends import FORGET_SECONDS, Outlook, Trail, Trails, outlook, rates
 
 _TOPIC_READINGS = 4
-_LAG_READINGS = 40
+_LAG_READINGS = 30
 _LAG_READINGS_JUDGED = 15
 _MOST_PROBLEMS = 10
 _RANKED = 4
 _RECENT_POINTS = 10
+_SETTINGS = attrs.fields_dict(TopicSettings)
 
 
 @attrs.define
@@ -116,7 +118,12 @@ class Viewer:
             "summary": self._summarize_topic(topic),
             "may_read": principal.may(Right.READ, Kind.TOPIC, name),
             "settings": [
-                {"name": setting, "value": value, "is_default": setting not in topic.overrides}
+                {
+                    "name": setting,
+                    "value": value,
+                    "is_default": setting not in topic.overrides,
+                    "meaning": _SETTINGS[setting].metadata["doc"],
+                }
                 for setting, value in topic.settings.as_text().items()
             ],
             "partitions": await logs.describe_partitions(core, shown, core.groups.names(principal)),
@@ -186,15 +193,13 @@ class Viewer:
         }
 
     def _summarize_group(self, group: GroupSummary, reporter: Reporter) -> documents.GroupSummary:
-        judged, trend = Outlook(None), []
+        judged, trail, now = Outlook(None), Trail(), trio.current_time()
         if group.lag is not None:
             # Lag leaves out the topics that a user cannot see, so such a user has their own trend.
             audience = None if sees_every_topic(self._principal) else self._principal
             progress = sum(offset for _, offset in reporter.committed(group.name))
-            now = trio.current_time()
             trail = self._memory.lags.note((audience, group.name), now, (group.lag, progress))
             judged = outlook(group.lag, trail, over=_LAG_READINGS_JUDGED)
-            trend = [reading.values[0] for reading in trail]
         return {
             "name": group.name,
             "protocol": group.protocol,
@@ -204,5 +209,6 @@ class Viewer:
             "course": judged.course,
             "lag_rate": judged.lag_rate,
             "seconds_to_clear": judged.seconds_to_clear,
-            "trend": trend,
+            "trend": [lag for _, (lag, _) in trail],
+            "trend_seconds_ago": [round(now - time) for time, _ in trail],
         }

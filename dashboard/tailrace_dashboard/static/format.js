@@ -33,7 +33,12 @@ export const latency = orNone((seconds) => {
 
 export const duration = orNone((seconds) => {
   const total = Math.max(0, Math.round(seconds));
-  const units = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
+  const units = [
+    [86400, "d"],
+    [3600, "h"],
+    [60, "min"],
+    [1, "s"],
+  ];
   const at = units.findIndex(([size]) => total >= size);
   if (at < 0 || at === units.length - 1) return `${total} s`;
   const [[size, name], [smaller, smallerName]] = units.slice(at);

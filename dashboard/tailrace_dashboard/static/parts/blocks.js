@@ -38,6 +38,11 @@ export function figures(...items) {
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const muted = (text) => h("span.muted", text);
 
+/** The broker's messages put commands and names between backticks. */
+export function prose(text) {
+  return text.split(/`([^`]*)`/).map((part, at) => (at % 2 ? h("code", part) : part));
+}
+
 export function healthBadge(health) {
   return health !== "ok" && badge(health, health === "failing" ? "bad" : "warn");
 }
@@ -47,7 +52,7 @@ export function notice(tone, title, text, action) {
     "div.notice",
     { class: tone },
     icon(tone === "info" ? "info" : "alert"),
-    h("p", title && h("strong", title), " ", text),
+    h("p", title && h("strong", title), " ", prose(text)),
     action,
   );
 }

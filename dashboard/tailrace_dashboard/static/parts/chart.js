@@ -21,7 +21,8 @@ function runs(points, field) {
 }
 
 // Ends with a step of no length, so that a run of one point shows as a dot.
-const trace = (places) => `M${places.map(([x, y]) => `${x.toFixed(2)} ${y.toFixed(2)}`).join("L")}h0`;
+const trace = (places) =>
+  `M${places.map(([x, y]) => `${x.toFixed(2)} ${y.toFixed(2)}`).join("L")}h0`;
 
 /**
  * `series` is a list of [label, field of a point]. `least` is the lowest top of the axis.
@@ -70,7 +71,10 @@ export function chart({ title, series, format, least }, history, cursor) {
         ),
       ),
     ),
-    h("div.y-axis", [top, top / 2, 0].map((value) => h("span", format(value)))),
+    h(
+      "div.y-axis",
+      [top, top / 2, 0].map((value) => h("span", format(value))),
+    ),
     h(
       "div.plot",
       { onpointermove, onpointerleave: () => cursor.move(null) },
@@ -78,14 +82,21 @@ export function chart({ title, series, format, least }, history, cursor) {
       pointed &&
         h("div.cursor", { style: { left: `${x(pointed.time)}%` } }, h("span", clock(pointed.time))),
     ),
-    h("div.x-axis", [width, width / 2, 0].map((ago) => h("span", clock(end - ago)))),
+    h(
+      "div.x-axis",
+      [width, width / 2, 0].map((ago) => h("span", clock(end - ago))),
+    ),
   );
 }
 
-export function sparkline(values, tone) {
-  if (values.length < 2) return h("svg.sparkline", PLOT);
+export function sparkline(values, secondsAgo, tone) {
+  if (secondsAgo[0] === secondsAgo.at(-1)) return h("svg.sparkline", PLOT);
+  // The axis need not reach zero, but spans a fifth of the top: a small wobble stays small.
   const top = Math.max(1, ...values);
-  const line = trace(values.map((v, at) => [(at / (values.length - 1)) * 100, 95 - (v / top) * 90]));
+  const range = Math.max(top - Math.min(...values), top / 5);
+  const along = (ago) => (secondsAgo[0] - ago) / (secondsAgo[0] - secondsAgo.at(-1));
+  const place = (value, at) => [along(secondsAgo[at]) * 100, 8 + ((top - value) / range) * 84];
+  const line = trace(values.map(place));
   return h(
     "svg.sparkline",
     { ...PLOT, class: tone },

@@ -61,9 +61,16 @@ export function diagram({ totals, listeners, busiest_topics, furthest_behind }, 
       "listeners",
       "listener",
       "Listeners",
-      counted(listeners.reduce((sum, each) => sum + each.connections, 0), "connection"),
+      counted(
+        listeners.reduce((sum, each) => sum + each.connections, 0),
+        "connection",
+      ),
       listeners.map(({ name, address, connections }) =>
-        row([LISTENERS[name] ?? name, " ", muted(/:\d+$/.exec(address)?.[0])], count(connections), address),
+        row(
+          [LISTENERS[name] ?? name, " ", muted(/:\d+$/.exec(address)?.[0])],
+          count(connections),
+          address,
+        ),
       ),
     ),
     edge("checked", now.records_in, `${compact(now.produces)} batch/s`, "appended", now.time),
@@ -71,7 +78,9 @@ export function diagram({ totals, listeners, busiest_topics, furthest_behind }, 
       "partitions",
       "topic",
       "Partitions",
-      `${count(totals.partitions)} in ${counted(totals.topics, "topic")}`,
+      totals.topics
+        ? `${count(totals.partitions)} in ${counted(totals.topics, "topic")}`
+        : "append-only logs",
       ranked(busiest_topics, totals.topics, "No topics yet", "topics", ({ name, rates }) =>
         row(h("a", { href: topicLink(name) }, name), recordRate(rates?.records_in), name),
       ),
@@ -83,11 +92,16 @@ export function diagram({ totals, listeners, busiest_topics, furthest_behind }, 
       "Groups",
       totals.groups ? "furthest behind first" : "read and commit",
       ranked(furthest_behind, totals.groups, "No groups yet", "groups", ({ name, lag }) =>
-        row(h("a", { href: groupLink(name) }, name), lag === null ? "no commit" : compact(lag), name),
+        row(
+          h("a", { href: groupLink(name) }, name),
+          lag === null ? "no commit" : compact(lag),
+          name,
+        ),
       ),
     ),
     edge("synced", now.fsyncs, `${compact(now.fsyncs)} fsync/s`, byteRate(now.bytes_in), now.time),
     node("disk", "disk", "Disk", `${bytes(totals.size_bytes)} of segments`, [
+      row("Fsync p99", latency(now.fsync_p99)),
       totals.disk_free_bytes !== null && row("Free", bytes(totals.disk_free_bytes)),
     ]),
     h(

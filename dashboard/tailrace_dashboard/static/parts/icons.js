@@ -25,5 +25,9 @@ const PATHS = {
 };
 
 export function icon(name) {
-  return h("svg.icon", { viewBox: "0 0 20 20", "aria-hidden": "true" }, h("path", { d: PATHS[name] }));
+  return h(
+    "svg.icon",
+    { viewBox: "0 0 20 20", "aria-hidden": "true" },
+    h("path", { d: PATHS[name] }),
+  );
 }

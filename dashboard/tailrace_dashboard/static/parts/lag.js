@@ -31,7 +31,7 @@ export function timeToClear(group) {
   return h("span", { class: tone ? `text-${tone}` : "muted" }, text);
 }
 
-export const trend = (group) => sparkline(group.trend, course(group).tone);
+export const trend = (group) => sparkline(group.trend, group.trend_seconds_ago, course(group).tone);
 
 export function lagRate({ lag_rate }) {
   if (lag_rate === null) return NONE;

@@ -25,7 +25,7 @@ export function describeSegment({ base_offset, next_offset, size_bytes, count: m
 }
 
 /** `opened` is an offset whose segment is open, and `sought` one that is being looked up. */
-export function strip(topic, partition, { scale, groups, opened, sought }) {
+export function strip(topic, partition, { scale, groups, labelled, opened, sought }) {
   const { log_start, high_watermark, log_end } = partition;
   const share = (offset) => (Math.min(log_end, Math.max(log_start, offset)) - log_start) / scale;
   const at = (offset) => ({ left: `${share(offset) * 100}%` });
@@ -34,17 +34,22 @@ export function strip(topic, partition, { scale, groups, opened, sought }) {
   const segments = partition.segments.map((segment) => {
     const { base_offset, next_offset, active } = segment;
     const isOpen = opened >= base_offset && (opened < next_offset || active);
-    return h("a.segment", {
-      key: base_offset,
-      class: [active && "active", segment.count > 1 && "merged", isOpen && "open"]
-        .filter(Boolean)
-        .join(" "),
-      href: partitionLink(topic, partition.partition, { segment: base_offset }),
-      // The partition's table of segments has the same links, without hundreds of tab stops.
-      tabindex: -1,
-      title: describeSegment(segment),
-      style: between(base_offset, next_offset),
-    });
+    const label = labelled && h("span", h("b", count(base_offset)), bytes(segment.size_bytes));
+    return h(
+      "a.segment",
+      {
+        key: base_offset,
+        class: [active && "active", segment.count > 1 && "merged", isOpen && "open"]
+          .filter(Boolean)
+          .join(" "),
+        href: partitionLink(topic, partition.partition, { segment: base_offset }),
+        // The partition's table of segments has the same links, without hundreds of tab stops.
+        tabindex: -1,
+        title: describeSegment(segment),
+        style: between(base_offset, next_offset),
+      },
+      label,
+    );
   });
   const pins = partition.groups.map(({ group, committed, lag }) =>
     h("a.pin", {
@@ -57,7 +62,12 @@ export function strip(topic, partition, { scale, groups, opened, sought }) {
     }),
   );
   const edge = (kind, label, offset) =>
-    h("span.mark", { key: kind, class: kind, title: `${label} ${count(offset)}`, style: at(offset) });
+    h("span.mark", {
+      key: kind,
+      class: kind,
+      title: `${label} ${count(offset)}`,
+      style: at(offset),
+    });
 
   return h(
     "div.strip",
@@ -84,8 +94,15 @@ export function stripLegend(groups) {
     key("active", "Active segment"),
     key("unsynced", "Not yet synced"),
     key("watermark", "High watermark"),
-    groups.slice(0, 12).map((name) =>
-      h("a", { key: name, href: groupLink(name) }, h("i.pin", { class: colourOf(groups, name) }), name),
-    ),
+    groups
+      .slice(0, 12)
+      .map((name) =>
+        h(
+          "a",
+          { key: name, href: groupLink(name) },
+          h("i.pin", { class: colourOf(groups, name) }),
+          name,
+        ),
+      ),
   );
 }

@@ -29,7 +29,12 @@ function membersCard({ members, partitions }) {
     const topics = [...Map.groupBy(held.get(member_id) ?? [], (each) => each.topic)];
     if (!topics.length) return muted("nothing");
     return topics.map(([topic, places]) =>
-      h("div", h("a", { href: topicLink(topic) }, topic), " ", ranges(places.map((each) => each.partition))),
+      h(
+        "div",
+        h("a", { href: topicLink(topic) }, topic),
+        " ",
+        ranges(places.map((each) => each.partition)),
+      ),
     );
   };
   const columns = [
@@ -48,13 +53,19 @@ function membersCard({ members, partitions }) {
 }
 
 function rebalancesCard(rebalances, now) {
-  const rows = rebalances.toReversed().map(({ time, reason }) =>
-    h(
-      "li",
-      h("span.grow", reason),
-      h("span.muted.reading", { title: moment(time) }, now - time < 3_600_000 ? clock(time) : `${duration((now - time) / 1000)} ago`),
-    ),
-  );
+  const rows = rebalances
+    .toReversed()
+    .map(({ time, reason }) =>
+      h(
+        "li",
+        h("span.grow", reason),
+        h(
+          "span.muted.reading",
+          { title: moment(time) },
+          now - time < 3_600_000 ? clock(time) : `${duration((now - time) / 1000)} ago`,
+        ),
+      ),
+    );
   const none = empty("overview", "None", "No partitions have moved since the broker started.");
   return card("Recent rebalances", null, rows.length ? h("ul.rows.taller", rows) : none);
 }
@@ -73,7 +84,11 @@ export function groupView(page, name) {
   const owner = ({ member_id }) =>
     member_id === null
       ? muted(NONE)
-      : [owners.get(member_id), " ", h("code.muted", { title: member_id }, member_id.slice(-SHORT_ID))];
+      : [
+          owners.get(member_id),
+          " ",
+          h("code.muted", { title: member_id }, member_id.slice(-SHORT_ID)),
+        ];
   const list = listing(page, {
     key: place,
     sort: "Partition",
@@ -85,7 +100,9 @@ export function groupView(page, name) {
         by: place,
         cell: ({ topic, partition, committed, log_start }) => [
           h("a", { href: partitionLink(topic, partition) }, topic, muted(" / "), partition),
-          committed !== null && committed < log_start && badge(`missed ${count(log_start - committed)}`, "warn"),
+          committed !== null &&
+            committed < log_start &&
+            badge(`missed ${count(log_start - committed)}`, "warn"),
         ],
       },
       { title: "Member", class: "prose", minor: true, by: (each) => each.member_id, cell: owner },
@@ -93,6 +110,7 @@ export function groupView(page, name) {
       figure("High watermark", "high_watermark"),
       {
         title: "Lag",
+        class: "roomy",
         numeric: true,
         by: (each) => each.lag,
         cell: ({ lag }) => h("span.trend", h("span", lagText(lag)), meter(lag / greatestLag)),
@@ -106,7 +124,10 @@ export function groupView(page, name) {
     greatestLag = partitions.reduce((most, each) => Math.max(most, each.lag), 1);
     const protocol = summary.protocol && badge(summary.protocol === "kafka" ? "Kafka" : "native");
     return [
-      heading(name, { trail: [["Groups", link(["groups"])]], badges: [stateBadge(summary), protocol || null] }),
+      heading(name, {
+        trail: [["Groups", link(["groups"])]],
+        badges: [stateBadge(summary), protocol || null],
+      }),
       figures(
         ["Lag", lagText(summary.lag), `over ${counted(partitions.length, "partition")}`],
         ["Trend", trend(summary), lagRate(summary)],
@@ -115,7 +136,11 @@ export function groupView(page, name) {
       ),
       partitions.length
         ? card("Partitions", list.filterBox(), list.render(partitions))
-        : card("Partitions", null, empty("topic", "No partitions", "It holds none and has no commits.")),
+        : card(
+            "Partitions",
+            null,
+            empty("topic", "No partitions", "It holds none and has no commits."),
+          ),
       h("div.pair", membersCard(group), rebalancesCard(group.rebalances, page.now())),
     ];
   }

@@ -28,6 +28,7 @@ const COLUMNS = [
   { title: "Lag", numeric: true, by: (group) => group.lag, cell: (group) => lagText(group.lag) },
   {
     title: "Trend",
+    class: "roomy",
     numeric: true,
     minor: true,
     by: (group) => group.lag_rate,
@@ -50,7 +51,9 @@ export function groupsView(page) {
     "tailrace consume greetings --group readers",
   );
   const render = ({ groups }) => [
-    heading("Groups", { lead: "A group’s lag is the offsets that are kept and that it has not committed." }),
+    heading("Groups", {
+      lead: "Consumers in a group share a topic’s partitions. Lag is how much they have yet to commit.",
+    }),
     h(
       "section.card",
       groups.length === 0

@@ -5,7 +5,15 @@ import { h } from "../dom.js";
 import { bytes, count, counted, duration, span } from "../format.js";
 import { groupLink, link, messagesLink, topicLink } from "../links.js";
 import {
-  badge, card, empty, errorNotice, figures, heading, muted, pager, problemNotice,
+  badge,
+  card,
+  empty,
+  errorNotice,
+  figures,
+  heading,
+  muted,
+  pager,
+  problemNotice,
 } from "../parts/blocks.js";
 import { colourOf, groupsOn, scaleOf, strip, stripLegend } from "../parts/strip.js";
 import { table } from "../parts/table.js";
@@ -21,7 +29,10 @@ function lookupSteps(lookup, recordLink) {
   const walk = frames.map((frame, at) =>
     h(
       "span.frame",
-      { class: at === frames.length - 1 && "found", title: `${counted(frame.records, "record")}, ${bytes(frame.size_bytes)}` },
+      {
+        class: at === frames.length - 1 && "found",
+        title: `${counted(frame.records, "record")}, ${bytes(frame.size_bytes)}`,
+      },
       h("b", span(frame.base_offset, frame.next_offset)),
       muted(`byte ${count(frame.position)}`),
     ),
@@ -30,20 +41,36 @@ function lookupSteps(lookup, recordLink) {
     "ol.steps",
     step(
       "Pick the segment",
-      h("p.muted", `A binary search over the base offsets of ${counted(lookup.segments, "segment")}.`),
+      h(
+        "p.muted",
+        `A binary search over the base offsets of ${counted(lookup.segments, "segment")}.`,
+      ),
       h("p", h("code", lookup.file)),
       h("p", `It holds offsets ${span(segment.base_offset, segment.next_offset)}.`),
     ),
     step(
       "Find the floor entry",
-      h("p.muted", `A binary search of its sparse index of ${count(lookup.index_entries)} for the last entry at or before ${count(offset)}.`),
+      h(
+        "p.muted",
+        `A binary search of its ${bytes(lookup.index_entries * 8)} index for the last entry at or before ${count(offset)}.`,
+      ),
       floor
-        ? h("p", "Offset ", h("b", count(floor.offset)), " is at byte ", h("b", count(floor.position)), ".")
+        ? h(
+            "p",
+            "Offset ",
+            h("b", count(floor.offset)),
+            " is at byte ",
+            h("b", count(floor.position)),
+            ".",
+          )
         : h("p", "No entry is that early, so reading starts at the first frame."),
     ),
     step(
       "Walk the frames",
-      h("p.muted", `${counted(frames_walked, "frame header")} read from there, and no bodies.`),
+      h(
+        "p.muted",
+        `${counted(frames_walked, "frame header")} checked, hopping from one to the next.`,
+      ),
       h("div.frames", skipped > 0 && h("span.frame", muted(`${count(skipped)} earlier`)), walk),
       recordLink && h("p", h("a", { href: recordLink }, "Show the record")),
     ),
@@ -55,7 +82,11 @@ function segmentPanel(detail, { now, floor, first, go }) {
   const since = (time) => duration(time === null ? null : (now - time) / 1000);
   const columns = [
     { title: "Offset", numeric: true, cell: (entry) => count(entry.offset) },
-    { title: "Stored as", numeric: true, cell: (entry) => muted(`+${count(entry.offset - segment.base_offset)}`) },
+    {
+      title: "Stored as",
+      numeric: true,
+      cell: (entry) => muted(`+${count(entry.offset - segment.base_offset)}`),
+    },
     { title: "Byte position", numeric: true, cell: (entry) => count(entry.position) },
   ];
   const isFloor = (entry) => entry.offset === floor?.offset;
@@ -78,10 +109,18 @@ function segmentPanel(detail, { now, floor, first, go }) {
         fact("Since last append", since(detail.last_append)),
         fact("Index", `${count(index_entries)} × 8 B`),
       ),
-      h("div.ticks", { role: "img", "aria-label": "Where the entries below point in the file" }, ticks),
+      h(
+        "div.ticks",
+        { role: "img", "aria-label": "Where the entries below point in the file" },
+        ticks,
+      ),
     ),
     index.length
-      ? h("div.tall", { tabindex: 0 }, table(columns, index, { key: (entry) => entry.offset, marked: isFloor }))
+      ? h(
+          "div.tall",
+          { key: first, tabindex: 0 },
+          table(columns, index, { key: (entry) => entry.offset, marked: isFloor }),
+        )
       : empty("search", "No index entries yet", "The index is sparse: a short segment needs none."),
     pager(first, PAGE_ENTRIES, index_entries, go),
   ];
@@ -100,7 +139,8 @@ function groupsCard({ groups, group_count }, names) {
     { title: "Committed", numeric: true, cell: (mark) => count(mark.committed) },
     { title: "Lag", numeric: true, cell: (mark) => count(mark.lag) },
   ];
-  const cut = group_count > groups.length && `The ${groups.length} furthest behind of ${count(group_count)}`;
+  const cut =
+    group_count > groups.length && `The ${groups.length} furthest behind of ${count(group_count)}`;
   return card("Groups", cut && muted(cut), table(columns, groups, { key: (mark) => mark.group }));
 }
 
@@ -108,23 +148,31 @@ export function partitionView(page, topic, number) {
   const { offset, segment: chosen } = page.parameters;
   const place = { topic, partition: number };
   const lookup = offset ? load("lookup", { ...place, offset }, page) : {};
-  const detail = { first: 0, asked: null };
+  const detail = { first: 0, at: null, asked: null };
 
-  const openedIn = (partition) =>
-    Math.max(partition.log_start, lookup.value?.offset ?? (Number.parseInt(chosen, 10) || 0));
-  const opened = (partition) =>
-    lookup.value || chosen ? openedIn(partition) : partition.segments.at(-1).base_offset;
-  const holds = (segment, at) => at >= segment.base_offset && (at < segment.next_offset || segment.active);
+  /** An offset in the segment that is open: the one looked up, chosen, or else active. */
+  function opened({ segments, log_start }) {
+    const wanted = lookup.value?.offset ?? Number.parseInt(chosen, 10);
+    return Math.max(log_start, Number.isNaN(wanted) ? segments.at(-1).base_offset : wanted);
+  }
+  const holds = (segment, at) =>
+    at >= segment.base_offset && (at < segment.next_offset || segment.active);
 
   // Fetches the open segment again only when it, or its size, has changed.
   function refresh(partition) {
     const at = opened(partition);
+    // A lookup opens the index where its floor entry is in view.
+    if (at !== detail.at) detail.first = Math.max(0, (lookup.value?.floor_number ?? 0) - 3);
+    detail.at = at;
     const size = partition.segments.find((each) => holds(each, at))?.size_bytes;
     const asked = `${at} ${size} ${detail.first}`;
     if (asked === detail.asked) return;
     detail.asked = asked;
     get("segment", { ...place, offset: at, first: detail.first, limit: PAGE_ENTRIES }, page.signal)
-      .then((value) => ({ value, error: null }), (error) => ({ value: null, error }))
+      .then(
+        (value) => ({ value, error: null }),
+        (error) => ({ value: null, error }),
+      )
       .then((outcome) => {
         if (detail.asked !== asked) return;
         Object.assign(detail, outcome);
@@ -152,7 +200,11 @@ export function partitionView(page, topic, number) {
         "div.card-body",
         lookup.value && lookupSteps(lookup.value, recordLink),
         lookup.error && errorNotice(lookup.error),
-        !offset && h("p.muted", "Type an offset to see how the broker finds it without reading the whole log."),
+        !offset &&
+          h(
+            "p.muted",
+            "Type an offset to see how the broker finds it without reading the whole log.",
+          ),
       ),
     );
   }
@@ -163,7 +215,11 @@ export function partitionView(page, topic, number) {
         title: "Offsets",
         class: "name",
         cell: (each) => [
-          h("a", { href: page.linkTo({ segment: each.base_offset, offset: null }) }, span(each.base_offset, each.next_offset)),
+          h(
+            "a",
+            { href: page.linkTo({ segment: each.base_offset, offset: null }) },
+            span(each.base_offset, each.next_offset),
+          ),
           each.active && badge("active", "info"),
           each.count > 1 && badge(counted(each.count, "segment")),
         ],
@@ -180,18 +236,29 @@ export function partitionView(page, topic, number) {
   function render({ may_read, partitions: [partition] }) {
     refresh(partition);
     const groups = groupsOn([partition]);
-    const drawing = { scale: scaleOf([partition]), groups, opened: opened(partition), sought: lookup.value?.offset };
+    const drawing = {
+      scale: scaleOf([partition]),
+      groups,
+      labelled: true,
+      opened: opened(partition),
+      sought: lookup.value?.offset,
+    };
     const segmentCount = partition.segments.reduce((sum, each) => sum + each.count, 0);
     const go = (first) => {
       detail.first = first;
       refresh(partition);
     };
     return [
-      heading(`Partition ${number}`, { trail: [["Topics", link(["topics"])], [topic, topicLink(topic)]] }),
+      heading(`Partition ${number}`, {
+        trail: [
+          ["Topics", link(["topics"])],
+          [topic, topicLink(topic)],
+        ],
+      }),
       h("div.notices", partition.problems.map(problemNotice)),
       figures(
         ["Log start", count(partition.log_start), "the first offset that is kept"],
-        ["High watermark", count(partition.high_watermark), "consumers see what is below it"],
+        ["High watermark", count(partition.high_watermark), "consumers read up to here"],
         ["Log end", count(partition.log_end), "the next record’s offset"],
         ["Size", bytes(partition.size_bytes), counted(segmentCount, "segment")],
       ),
@@ -205,9 +272,15 @@ export function partitionView(page, topic, number) {
         "div.pair",
         segmentsCard(partition),
         card(
-          "Sparse index",
+          "Segment and its sparse index",
           null,
-          detail.value && segmentPanel(detail.value, { now: page.now(), floor: lookup.value?.floor, first: detail.first, go }),
+          detail.value &&
+            segmentPanel(detail.value, {
+              now: page.now(),
+              floor: lookup.value?.floor,
+              first: detail.first,
+              go,
+            }),
           detail.error && h("div.card-body", errorNotice(detail.error)),
         ),
       ),

@@ -4,7 +4,16 @@ import { query } from "../api.js";
 import { h } from "../dom.js";
 import { byteRate, bytes, count, counted, recordRate } from "../format.js";
 import { link, partitionLink, topicLink } from "../links.js";
-import { badge, card, figures, heading, muted, pager, problemNotice } from "../parts/blocks.js";
+import {
+  badge,
+  card,
+  figures,
+  heading,
+  muted,
+  pager,
+  problemNotice,
+  prose,
+} from "../parts/blocks.js";
 import { groupsOn, scaleOf, strip, stripLegend } from "../parts/strip.js";
 import { table } from "../parts/table.js";
 import { topicBadges } from "./topics.js";
@@ -47,7 +56,11 @@ export function topicView(page, name) {
         title: "Partition",
         class: "narrow",
         cell: ({ partition }) =>
-          h("a.chip", { href: partitionLink(name, partition), "aria-label": `Partition ${partition}` }, partition),
+          h(
+            "a.chip",
+            { href: partitionLink(name, partition), "aria-label": `Partition ${partition}` },
+            partition,
+          ),
       },
       figure("Log start", (each) => count(each.log_start)),
       { title: "Segments", class: "wide", cell: (each) => strip(name, each, drawing) },
@@ -78,7 +91,16 @@ export function topicView(page, name) {
 const SETTING_COLUMNS = [
   { title: "Setting", cell: (setting) => h("code", setting.name) },
   { title: "Value", cell: (setting) => h("code", setting.value) },
-  { title: "Source", cell: (setting) => (setting.is_default ? muted("default") : badge("set", "info")) },
+  {
+    title: "Meaning",
+    class: "prose",
+    minor: true,
+    cell: ({ meaning }) => muted(prose(meaning)),
+  },
+  {
+    title: "Source",
+    cell: (setting) => (setting.is_default ? muted("default") : badge("set", "info")),
+  },
 ];
 
 export function settingsView(page, name) {
