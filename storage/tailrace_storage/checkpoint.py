@@ -3,8 +3,9 @@
 import attrs
 
 from .disk import Disk
-from .metadata import read_metadata, write_metadata
+from .metadata import DamagedFile, read_metadata, write_metadata
 from .scan import Place
+from .segment import SEGMENT_HEADER_BYTES, LogId
 
 CHECKPOINT_NAME = "checkpoint"
 
@@ -28,9 +29,16 @@ class Checkpoint:
     producers: dict[int, bytes] = attrs.Factory(dict)
     compacted: Compacted = Compacted()
 
+    @classmethod
+    def before(cls, offset: int, tag: int) -> "Checkpoint":
+        """At the start of a log's first segment."""
+        return cls(offset, tag, Place(SEGMENT_HEADER_BYTES, offset), offset)
 
-def write_checkpoint(disk: Disk, folder: str, checkpoint: Checkpoint) -> None:
+
+def write_checkpoint(disk: Disk, folder: str, log_id: LogId, checkpoint: Checkpoint) -> None:
     content = {
+        "topic_id": log_id.topic_id,
+        "partition": log_id.partition,
         "segment": checkpoint.segment,
         "tag": checkpoint.tag,
         "position": checkpoint.place.position,
@@ -44,9 +52,13 @@ def write_checkpoint(disk: Disk, folder: str, checkpoint: Checkpoint) -> None:
     write_metadata(disk, f"{folder}/{CHECKPOINT_NAME}", content)
 
 
-def read_checkpoint(disk: Disk, folder: str) -> Checkpoint:
-    """Raises DamagedFile."""
-    content = read_metadata(disk, f"{folder}/{CHECKPOINT_NAME}")
+def read_checkpoint(disk: Disk, folder: str, log_id: LogId | None) -> Checkpoint:
+    """Raises DamagedFile. A `log_id` of None accepts any partition's."""
+    path = f"{folder}/{CHECKPOINT_NAME}"
+    content = read_metadata(disk, path)
+    # Another log's start would have retention delete this one's segments.
+    if log_id and (content["topic_id"], content["partition"]) != log_id[1:]:
+        raise DamagedFile(path, "belongs to another partition")
     return Checkpoint(
         content["segment"],
         content["tag"],

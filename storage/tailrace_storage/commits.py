@@ -10,13 +10,14 @@ from tailrace_protocol.errors import ProtocolError
 from tailrace_protocol.frame import HEADER_BYTES, Buffer, Frame, read_header, stamp
 from tailrace_protocol.records import decode_records, encode_frame
 
-from .disk import File, read_file, replace_file, write_all
+from .disk import File, Readable, read_file, replace_file, write_all
 from .log import logger
-from .scan import Found, Place, infer_tag, scan
-from .segment import SEGMENT_HEADER_BYTES, SegmentHeader, new_tag, read_tag
+from .scan import Found, Hole, Place, TornTail, infer_tag, scan_tail
+from .segment import NO_TAG, SEGMENT_HEADER_BYTES, SegmentHeader, new_tag, read_tag
 from .volume import Volume
 
 COMMITS_NAME = "__consumer_offsets.dat"
+DAMAGED_SUFFIX = ".damaged"
 _COMMIT_TYPE = _COMMIT_VERSION = 1
 _KEY = struct.Struct("<Hqi")  # Type, topic id, partition. The group's name follows.
 _VALUE = struct.Struct("<Hqiqq")  # Version, offset, epoch, token, time. The metadata follows.
@@ -24,6 +25,9 @@ _RECORDS_A_FRAME = 65536
 _SLACK_BYTES = 256 * 1024
 
 CommitKey: TypeAlias = tuple[str, int, int]  # Group, topic id, partition.
+
+# A frame that changes nothing: its durable offset tells damage before it from a torn write.
+_SEAL: Mapping[CommitKey, None] = {("", 0, 0): None}
 
 
 class StoredCommit(NamedTuple):
@@ -46,6 +50,7 @@ class CommitFile:
         self.size_bytes = 0
         self._file: File | None = None  # None while the file cannot be trusted to hold `commits`.
         self._tag = self._next_offset = self._rewrite_at_bytes = 0
+        self._is_sealed = False
 
     @property
     def is_behind(self) -> bool:
@@ -60,25 +65,21 @@ class CommitFile:
             if is_expected:
                 self._report(f"{self.path} is missing, so no group has a commit")
             return
+        is_corrupt = False
         with contextlib.closing(file):
-            size = file.size()
-            tag = read_tag(file) or infer_tag(file, 0, size) or 0
-            first_lost = None
-            is_corrupt = not tag
-            for item in scan(file, tag, Place(SEGMENT_HEADER_BYTES, 0), size, bodies=True):
+            for item in scan_commits(file):
                 if isinstance(item, Found):
                     self._apply(dict(decode_commits(item.frame)))
-                    is_corrupt |= first_lost is not None and item.header.durable_offset > first_lost
-                elif first_lost is None:
-                    first_lost = item.first_offset
+                elif isinstance(item, TornTail):
+                    logger.warning("dropped an unfinished write from the end of %s", self.path)
+                else:
+                    is_corrupt = True
         if is_corrupt:
-            copy = f"{self.path}.{self._volume.epoch}.damaged"
+            copy = f"{self.path}.{self._volume.epoch}{DAMAGED_SUFFIX}"
             self._volume.reserve.spend_on(
                 lambda: replace_file(disk, copy, [read_file(disk, self.path)])
             )
             self._report(f"{self.path} was damaged (see {copy}), so commits may have gone back")
-        elif first_lost is not None:
-            logger.warning("dropped an unfinished write from the end of %s", self.path)
 
     def written_epoch(self) -> int:
         """The leader epoch of the last run, which rewrote the file as it began. 0 if unknown."""
@@ -89,7 +90,10 @@ class CommitFile:
             return 0
 
     def write(self, changes: Mapping[CommitKey, StoredCommit | None]) -> None:
-        """Store `changes` durably. None deletes. After an OSError, the next write stores them."""
+        """Store `changes` durably. None deletes. After an OSError, the next write stores them.
+
+        With no changes it seals the file, as at a clean stop.
+        """
         self._apply(changes)
         self._volume.reserve.spend_on(lambda: self._store(changes))
 
@@ -102,8 +106,9 @@ class CommitFile:
         try:
             if self._file is None or self.size_bytes > self._rewrite_at_bytes:
                 self._rewrite()
-            elif changes:
-                self._append(self._file, self._encode(changes))
+            elif changes or not self._is_sealed:
+                self._append(self._file, self._encode(changes or _SEAL))
+                self._is_sealed = not changes
         except OSError:
             self.close()  # A failed sync is not tried again: the whole file is written anew.
             raise
@@ -113,8 +118,8 @@ class CommitFile:
         self.close()
         self._tag, self._next_offset = new_tag(volume.options.generator), 0
         buffers = [SegmentHeader(0, 0, 0, self._tag).encode(), *self._encode(self.commits)]
-        # A frame that changes nothing: its durable offset tells damage before it from a torn write.
-        buffers += self._encode({("", 0, 0): None})
+        buffers += self._encode(_SEAL)
+        self._is_sealed = True
         replace_file(volume.disk, self.path, buffers)
         volume.disk.sync_folder(self._folder)
         self._file = volume.disk.open(self.path, "write")
@@ -150,6 +155,15 @@ class CommitFile:
         remedy = "restore it from a backup, or move the groups with `tailrace group seek`"
         self.problems.append(f"{problem}; {remedy}")
         logger.error("%s", self.problems[-1])
+
+
+def scan_commits(file: Readable) -> Iterator[Found | Hole | TornTail]:
+    size = file.size()
+    tag = read_tag(file) or infer_tag(file, 0, size) or NO_TAG
+    # The file is synced before it has its name, so its first frame is never a torn write.
+    if size <= SEGMENT_HEADER_BYTES:
+        yield Hole(0, size, 0, None)
+    yield from scan_tail(file, tag, Place(SEGMENT_HEADER_BYTES, 0), size, durable_offset=1)
 
 
 def decode_commits(frame: Frame) -> Iterator[tuple[CommitKey, StoredCommit | None]]:

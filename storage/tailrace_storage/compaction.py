@@ -10,7 +10,7 @@ from itertools import pairwise, repeat
 from operator import le
 
 from tailrace_protocol.errors import ErrorCode, ProtocolError
-from tailrace_protocol.frame import FLAG_ZLIB
+from tailrace_protocol.frame import FLAG_ZLIB, Frame
 from tailrace_protocol.records import Records, reencode_frame
 
 from .checkpoint import Compacted
@@ -85,6 +85,15 @@ def _tombstone_horizon(log: PartitionLog) -> int:
     return max((at for at, time in log.compacted.tombstone_marks if time <= latest), default=0)
 
 
+def _thin(frame: Frame, kept: Records) -> Frame:
+    """A native frame of what is kept. It is compressed if it would otherwise outgrow the old."""
+    if frame.header.flags != FLAG_ZLIB:
+        plain = reencode_frame(frame.header, kept)
+        if len(plain.data) <= len(frame.data):
+            return plain
+    return reencode_frame(frame.header, kept, compressed=True)
+
+
 class _Pass:
     def __init__(self, log: PartitionLog) -> None:
         self._log = log
@@ -119,6 +128,8 @@ class _Pass:
         room_bytes = log.volume.options.compaction_memory_bytes
         while self._reached < sealed_end:
             with open_at(log, self._reached) as opened:
+                if opened.segment.base_offset >= sealed_end:  # Retention has overtaken the pass.
+                    return
                 index = index_of(log, opened)
                 start = index.floor(self._reached)
                 for item in scan(opened.file, index.tag, start, opened.size, bodies=True):
@@ -182,8 +193,7 @@ class _Pass:
             elif records is None or all(keep):
                 out.keep(item.frame)
             else:
-                compressed = header.flags == FLAG_ZLIB
-                out.keep(reencode_frame(header, records.select(keep), compressed=compressed))
+                out.keep(_thin(item.frame, records.select(keep)))
             is_changed |= not all(keep)
             yield from self._pace(item)
         return is_changed

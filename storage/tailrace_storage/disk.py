@@ -4,7 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 from tailrace_protocol.errors import ErrorCode, Refusal
@@ -14,6 +14,7 @@ Mode: TypeAlias = Literal["read", "write", "create"]
 
 TEMPORARY_SUFFIX = ".tmp"
 _MOST_BUFFERS_A_WRITE = 1024  # IOV_MAX on Linux and macOS.
+_PIECE_BYTES = 1 << 20
 _OPEN_FLAGS = {
     "read": os.O_RDONLY,
     "write": os.O_RDWR,
@@ -21,15 +22,20 @@ _OPEN_FLAGS = {
 }
 
 
-class File(Protocol):
-    """An open file. Reads are short only at its end, and a write may be short anywhere."""
+class Readable(Protocol):
+    """Reads are short only at the end of the file."""
 
     def read(self, size: int, position: int) -> bytes: ...
+    def size(self) -> int: ...
+
+
+class File(Readable, Protocol):
+    """An open file. A write may be short anywhere."""
+
     def read_into(self, buffer: memoryview, position: int) -> int: ...
     def write(self, buffers: Sequence[Buffer], position: int) -> int: ...
     def allocate(self, size: int) -> None: ...
     def truncate(self, size: int) -> None: ...
-    def size(self) -> int: ...
     def sync(self) -> None: ...
     def close(self) -> None: ...
 
@@ -145,17 +151,28 @@ def write_all(file: File, buffers: Sequence[Buffer], position: int) -> None:
             buffers = [memoryview(buffers[whole])[written:], *buffers[whole + 1 :]]
 
 
+def read_pieces(file: Readable, position: int, end: int) -> Iterator[bytes]:
+    for at in range(position, end, _PIECE_BYTES):
+        yield file.read(min(_PIECE_BYTES, end - at), at)
+
+
+def write_pieces(file: File, pieces: Iterable[Buffer], position: int) -> None:
+    for piece in pieces:
+        write_all(file, [piece], position)
+        position += len(piece)
+
+
 def read_file(disk: Disk, path: str, most_bytes: int | None = None) -> bytes:
     with contextlib.closing(disk.open(path, "read")) as file:
         return file.read(file.size() if most_bytes is None else most_bytes, 0)
 
 
-def replace_file(disk: Disk, path: str, buffers: Sequence[Buffer], *, sync: bool = True) -> None:
+def replace_file(disk: Disk, path: str, pieces: Iterable[Buffer], *, sync: bool = True) -> None:
     """Put a whole file in place by rename. The caller syncs the folder if the name must last."""
     temporary = path + TEMPORARY_SUFFIX
     try:
         with contextlib.closing(disk.open(temporary, "create")) as file:
-            write_all(file, buffers, 0)
+            write_pieces(file, pieces, 0)
             if sync:
                 file.sync()
         disk.rename(temporary, path)

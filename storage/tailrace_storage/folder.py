@@ -12,13 +12,23 @@ from .commits import COMMITS_NAME, CommitFile
 from .disk import Disk, File
 from .log import PartitionLog, logger
 from .metadata import DamagedFile, FolderError, read_metadata, write_metadata
-from .topics import TOPICS_NAME, TopicInfo, TopicStore, read_topic, topic_folders
+from .reserve import RESERVE_NAME
+from .topics import (
+    TOPIC_FILE_NAME,
+    TOPICS_NAME,
+    MisplacedTopic,
+    TopicInfo,
+    TopicStore,
+    read_topic,
+    topic_folders,
+)
 from .volume import StorageOptions, Volume
 
 FOLDER_FILE_NAME = "tailrace"
 LOCK_NAME = "lock"
+UNFINISHED_NAME = "unfinished-backup"
 # Runs that wrote nothing leave no trace in the logs, but did issue ids from their epochs.
-_EPOCH_MARGIN = 10_000
+EPOCH_MARGIN = 10_000
 
 # Called with the topic being opened, the partitions done, their total, and the bytes scanned.
 Progress: TypeAlias = Callable[[str, int, int, int], None]
@@ -35,6 +45,28 @@ class OfflineTopic(NamedTuple):
 
     folder: str
     problem: str
+
+
+def check_usable(disk: Disk, path: str) -> None:
+    """Raise FolderError for a folder that must be left untouched."""
+    names = set(disk.names(path))
+    if UNFINISHED_NAME in names:
+        raise FolderError(f"{path} is a backup that was not finished; remove it, and make another")
+    try:
+        read_metadata(disk, f"{path}/{FOLDER_FILE_NAME}")  # Refuses a newer format.
+    except DamagedFile:
+        ours = {FOLDER_FILE_NAME, RESERVE_NAME, TOPICS_NAME}
+        if COMMITS_NAME not in names and (clash := ours & names) and not _has_topics(disk, path):
+            raise FolderError(
+                f"{path} is not a Tailrace data folder, and has a {min(clash)!r} of its own; "
+                "choose another folder"
+            ) from None
+
+
+def _has_topics(disk: Disk, path: str) -> bool:
+    return disk.is_folder(f"{path}/{TOPICS_NAME}") and any(
+        {TOPIC_FILE_NAME, "0"} & set(disk.names(folder)) for _, folder in topic_folders(disk, path)
+    )
 
 
 def lock_folder(disk: Disk, path: str) -> File:
@@ -56,7 +88,12 @@ def lock_folder(disk: Disk, path: str) -> File:
 
 class DataFolder:
     def __init__(
-        self, path: str, options: StorageOptions, on_progress: Progress | None = None
+        self,
+        path: str,
+        options: StorageOptions,
+        on_progress: Progress | None = None,
+        *,
+        is_locked: bool = False,
     ) -> None:
         """Create or recover the folder. Blocks. Raises FolderError or OSError."""
         self.path = path
@@ -69,7 +106,7 @@ class DataFolder:
         self.cluster_id = ""
         self._lock: File | None = None
         try:
-            self._open(on_progress or (lambda *progress: None))
+            self._open(on_progress or (lambda *progress: None), is_locked)
         except BaseException:
             self.close()
             raise
@@ -82,15 +119,20 @@ class DataFolder:
         if lock:
             lock.close()
 
-    def _open(self, on_progress: Progress) -> None:
+    def _open(self, on_progress: Progress, is_locked: bool) -> None:
         disk, path = self.volume.disk, self.path
         make_folders(disk, path)
-        with contextlib.suppress(DamagedFile):  # A newer format is refused before any change.
-            read_metadata(disk, f"{path}/{FOLDER_FILE_NAME}")
-        self._lock = lock_folder(disk, path)
+        check_usable(disk, path)
+        if not is_locked:
+            self._lock = lock_folder(disk, path)
         is_new = TOPICS_NAME not in disk.names(path)
         self._raise_epoch(is_new)
         self.commits.load(is_expected=not is_new)
+        if is_new and self.commits.commits:  # They would all be dropped, as of deleted topics.
+            raise FolderError(
+                f"{path}/{TOPICS_NAME} is missing; put it back, or give up every topic with "
+                f"`tailrace log repair {path}`"
+            )
         try:
             self.commits.write({})
         except OSError as error:
@@ -113,7 +155,7 @@ class DataFolder:
             content = read_metadata(volume.disk, path)
         except DamagedFile as error:
             content = {"cluster_id": f"{volume.options.generator.getrandbits(128):032x}"}
-            content["epoch"] = 0 if is_new else self._greatest_epoch() + _EPOCH_MARGIN
+            content["epoch"] = 0 if is_new else self._greatest_epoch() + EPOCH_MARGIN
             if not is_new:
                 self.notices.append(f"{error}, so it was made anew; nothing needs doing")
                 logger.warning("%s", self.notices[-1])
@@ -127,7 +169,7 @@ class DataFolder:
         for _, folder in topic_folders(disk, self.path):
             for name in filter(str.isdigit, disk.names(folder)):
                 with contextlib.suppress(DamagedFile):
-                    epochs = read_checkpoint(disk, f"{folder}/{name}").epochs
+                    epochs = read_checkpoint(disk, f"{folder}/{name}", None).epochs
                     greatest = max([greatest, *(epoch for epoch, _ in epochs)])
         return greatest
 
@@ -141,7 +183,12 @@ class DataFolder:
             except (DamagedFile, OSError) as error:
                 self._take_offline(name, folder, error)
         total = sum(info.partitions for _, info in found)
-        done = scanned_bytes = 0
+        earlier = done = scanned_bytes = 0
+
+        def on_next(partition: int) -> None:
+            nonlocal done
+            done = earlier + partition
+            on_progress(info.name, done, total, scanned_bytes)
 
         def on_scanned(size_bytes: int) -> None:
             nonlocal scanned_bytes
@@ -151,21 +198,23 @@ class DataFolder:
 
         names, ids = set(), set()
         for folder, info in found:
-            on_progress(info.name, done, total, scanned_bytes)
             if info.name in names or info.id in ids:
                 raise FolderError(f"{folder} is a copy of another topic; move one of them away")
             names.add(info.name)
             ids.add(info.id)
             try:
-                logs = self.store.open_logs(folder, info, on_scanned=on_scanned)
+                partitions = dict.fromkeys(range(info.partitions))
+                logs = self.store.open_logs(folder, info, partitions, on_next, on_scanned)
                 self.topics.append(StoredTopic(folder, info, logs))
             except (DamagedFile, OSError, Refusal) as error:
                 self._take_offline(info.name, folder, error)
-            done += info.partitions
+            earlier += info.partitions
 
     def _take_offline(self, name: str, folder: str, error: Exception) -> None:
         remedy = "check the disk, then restart the broker"
-        if isinstance(error, DamagedFile | FileNotFoundError):
+        if isinstance(error, MisplacedTopic):
+            remedy = f"stop the broker, and {error.remedy}"
+        elif isinstance(error, DamagedFile):
             remedy = f"stop the broker and run `tailrace log repair {self.path}`"
         self.offline[name] = OfflineTopic(folder, f"topic {name} is offline: {error}; {remedy}")
         logger.error("%s", self.offline[name].problem)
@@ -176,7 +225,8 @@ def make_folders(disk: Disk, path: str) -> None:
     parent = os.path.dirname(os.path.abspath(path))
     if not disk.is_folder(path):
         make_folders(disk, parent)
-        disk.make_folder(path)
+        with contextlib.suppress(FileExistsError):  # A file in the way fails at its first use.
+            disk.make_folder(path)
     # Even if it was there: a run that was killed may have made it and got no further.
     with contextlib.suppress(PermissionError):
         disk.sync_folder(parent)

@@ -14,6 +14,7 @@ from .settings import TopicSettings
 
 NO_TIME = -(1 << 63)
 _ENTRY = struct.Struct("<II")
+_GREATEST_POSITION = (1 << 32) - 1  # Compaction may grow a segment past it, by changing a codec.
 _TIME = struct.Struct("<q")
 _CRC = struct.Struct("<I")
 _SUMMARY = struct.Struct("<IIqqqqqq")
@@ -54,7 +55,7 @@ class SegmentIndex:
 
     def add(self, position: int, header: FrameHeader, settings: TopicSettings) -> None:
         last = self._last_entry
-        if (
+        if position <= _GREATEST_POSITION and (
             position - last.position >= settings.index_bytes
             or header.base_offset - last.offset >= settings.index_records
         ):

@@ -18,7 +18,14 @@ from .handles import Handle
 from .index import NO_TIME, SegmentIndex, save_index
 from .producers import Producers
 from .scan import Place
-from .segment import MAX_SEGMENT_OFFSETS, SEGMENT_HEADER_BYTES, Segment, SegmentHeader, new_tag
+from .segment import (
+    MAX_SEGMENT_OFFSETS,
+    SEGMENT_HEADER_BYTES,
+    LogId,
+    Segment,
+    SegmentHeader,
+    new_tag,
+)
 from .settings import TopicSettings
 from .volume import Volume
 
@@ -27,15 +34,6 @@ logger = logging.getLogger("tailrace.storage")
 _SAVE_INDEX_AFTER_BYTES = 1 << 20
 _MOST_PROBLEMS = 16
 _STAMPED_FROM = FrameHeader._fields.index("base_offset")
-
-
-class LogId(NamedTuple):
-    topic: str
-    topic_id: int
-    partition: int
-
-    def __str__(self) -> str:
-        return f"partition {self.partition} of {self.topic}"
 
 
 class Batch(NamedTuple):
@@ -103,9 +101,12 @@ class PartitionLog:
         """Remember lost offsets, and return the sentence that names them."""
         message = (
             f"offsets {first_offset} to {next_offset - 1} of {self.id} are damaged ({where}); "
-            "skip them, or restore a backup, or stop the broker and run `tailrace log repair`"
+            "skip them, or restore a backup, or stop the broker and run "
+            f"`tailrace log repair {self.volume.path}`"
         )
-        if first_offset not in self.damage and len(self.damage) < _MOST_PROBLEMS:
+        # Stray bytes between two frames lose nothing.
+        is_news = first_offset < next_offset and first_offset not in self.damage
+        if is_news and len(self.damage) < _MOST_PROBLEMS:
             self.damage[first_offset] = message
             logger.error("%s", message)
         return message
@@ -198,7 +199,9 @@ class PartitionLog:
                 index_files = None
                 if active.size - index.saved_position >= _SAVE_INDEX_AFTER_BYTES:
                     index_files, index.saved_position = index.encode(), active.size
-            volume.reserve.spend_on(lambda: write_checkpoint(volume.disk, self.folder, checkpoint))
+            volume.reserve.spend_on(
+                lambda: write_checkpoint(volume.disk, self.folder, self.id, checkpoint)
+            )
             volume.disk.sync_folder(self.folder)
             if index_files and volume.reserve.is_held:
                 self.save_index(active, index_files)
@@ -270,6 +273,8 @@ class PartitionLog:
     def _refuse(self, batches: Sequence[Batch], refusal: Refusal) -> list[int | Refusal]:
         """A repeat of a durable batch is still acknowledged: "not stored" would be false."""
         results: list[int | Refusal] = [refusal] * len(batches)
+        with contextlib.suppress(Refusal):
+            self.sync()
         for number, ((header, _), may_jump) in enumerate(batches):
             with contextlib.suppress(Refusal):
                 stored_at = self.producers.check(header, may_jump)

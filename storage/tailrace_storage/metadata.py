@@ -16,21 +16,26 @@ class FolderError(Exception):
 
 
 class DamagedFile(Exception):
-    """A metadata file is missing or fails its checksum."""
+    """A file is missing, fails its checksum, or is another's. `state` completes "PATH ..."."""
+
+    def __init__(self, path: str, state: str) -> None:
+        super().__init__(f"{path} {state}")
+        self.path = path
+        self.state = state
 
 
 def write_metadata(disk: Disk, path: str, content: dict[str, Any]) -> None:
     covered = f"tailrace {FORMAT_VERSION}\n{json.dumps(content)}\n".encode()
-    replace_file(disk, path, [b"%08x " % crc32(covered), covered])
+    replace_file(disk, path, [b"%08x " % crc32(covered) + covered])
 
 
 def read_metadata(disk: Disk, path: str) -> dict[str, Any]:
     try:
         match = _FIRST_LINE.fullmatch(read_file(disk, path))
     except FileNotFoundError:
-        raise DamagedFile(f"{path} is missing") from None
+        raise DamagedFile(path, "is missing") from None
     if not match or int(match[1], 16) != crc32(match[2]):
-        raise DamagedFile(f"{path} is damaged")
+        raise DamagedFile(path, "is damaged")
     if int(match[3]) > FORMAT_VERSION:
         raise FolderError(
             f"{path} has format version {int(match[3])}, and this Tailrace reads up to "

@@ -69,6 +69,12 @@ class Producers:
             del self.states[next(iter(self.states))]
 
 
+def describe_producer(state: bytes) -> dict[str, object]:
+    epoch, next_sequence = _NEXT.unpack_from(state)
+    offsets = [base_offset for _, _, base_offset in _BATCH.iter_unpack(state[_NEXT.size :])]
+    return {"epoch": epoch, "next_sequence": next_sequence, "latest_batches_at": offsets}
+
+
 def _refusal(code: ErrorCode, header: FrameHeader, reason: str) -> Refusal:
     return Refusal(
         code,

@@ -10,16 +10,15 @@ from tailrace_protocol.errors import ErrorCode, ProtocolError, Refusal
 from tailrace_protocol.frame import HEADER_BYTES, Frame, read_frame, read_header
 from tailrace_protocol.messages import NO_EPOCH
 
-from .disk import File
+from .disk import Disk, File, Readable
 from .index import SegmentIndex, Summary, read_summary
 from .log import PartitionLog
 from .scan import Found, Hole, Place, infer_tag, scan
-from .segment import Segment, read_tag
+from .segment import NO_TAG, LogId, Segment, read_segment_header, read_tag
 
 # Checking a frame takes Python code, which holds the GIL against the event loop.
 MOST_FRAMES_A_READ = 2048
 _MOST_HINTS = 16
-_NO_TAG = 0
 
 
 class OffsetRefusal(Refusal):
@@ -150,11 +149,18 @@ def explain(log: PartitionLog, offset: int) -> Lookup:
 
 def tag_of(log: PartitionLog, segment: Segment, file: File) -> int:
     if segment.tag is None:
-        tag = read_tag(file)
-        if tag is None and (summary := read_summary(log.volume.disk, segment, None)):
-            tag = summary.tag
-        segment.tag = tag or infer_tag(file, segment.base_offset, segment.size) or _NO_TAG
+        segment.tag = find_tag(log.volume.disk, segment, file, log.id)
     return segment.tag
+
+
+def find_tag(disk: Disk, segment: Segment, file: Readable, log_id: LogId | None) -> int:
+    """From whatever is left that shows it. A `log_id` of None accepts any partition's segment."""
+    if header := read_segment_header(file):
+        return header.tag if not log_id or header.is_for(log_id, segment.base_offset) else NO_TAG
+    tag = read_tag(file)
+    if tag is None and (summary := read_summary(disk, segment, None)):
+        tag = summary.tag
+    return tag or infer_tag(file, segment.base_offset, segment.size) or NO_TAG
 
 
 def index_of(log: PartitionLog, opened: OpenSegment) -> SegmentIndex:
@@ -241,7 +247,8 @@ def _read_from(
             break
         header = frame.header
         heavier = weight + HEADER_BYTES + max(header.uncompressed_bytes, header.body_bytes)
-        if header.base_offset != offset or (frames and heavier > max_bytes):
+        is_next = header.base_offset == offset and header.segment_tag == opened.segment.tag
+        if not is_next or (frames and heavier > max_bytes):
             break
         frames.append(frame)
         at, weight, offset = at + len(frame.data), heavier, header.next_offset

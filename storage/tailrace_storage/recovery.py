@@ -9,26 +9,29 @@ What follows the checkpoint is scanned, and each hole found there is one of two 
 import contextlib
 from collections.abc import Callable
 
-from .checkpoint import CHECKPOINT_NAME, Checkpoint, read_checkpoint, write_checkpoint
+from .checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from .disk import (
     TEMPORARY_SUFFIX,
     Disk,
     File,
     is_out_of_space,
+    read_pieces,
     remove_if_present,
     replace_file,
-    write_all,
+    write_pieces,
 )
 from .index import SegmentIndex
-from .log import LogId, PartitionLog, logger
+from .log import PartitionLog, logger
 from .metadata import DamagedFile
 from .reading import tag_of
-from .scan import Found, Hole, Place, scan
+from .scan import Found, Place, TornTail, scan, scan_tail
 from .segment import (
     INDEX_SUFFIX,
     LOG_SUFFIX,
+    NO_TAG,
     SEGMENT_HEADER_BYTES,
     TIME_INDEX_SUFFIX,
+    LogId,
     Segment,
     SegmentHeader,
     base_offsets,
@@ -40,27 +43,38 @@ from .swap import finish_swaps
 from .volume import Volume
 
 CUT_SUFFIX = ".cut"
-_COPY_BYTES = 1 << 20
-_NO_CHECKPOINT = Checkpoint(0, 0, Place(SEGMENT_HEADER_BYTES, 0))
 
 
-def create_log(volume: Volume, folder: str, log_id: LogId) -> None:
-    """Lay out an empty log, or finish one that was begun. The caller syncs the parent folder."""
-    disk = volume.disk
+def create_log(volume: Volume, folder: str, log_id: LogId, first_offset: int = 0) -> int | None:
+    """Lay out an empty log and return its tag, unless the folder holds one that has been used.
+
+    The caller syncs the parent folder.
+    """
+    disk, tag = volume.disk, None
     with contextlib.suppress(FileExistsError):
         disk.make_folder(folder)
-    names = disk.names(folder)
-    if CHECKPOINT_NAME in names and base_offsets(names):
-        return
     if not any(
         disk.size(Segment(folder, base, 0).path) > SEGMENT_HEADER_BYTES or base
-        for base in base_offsets(names)
+        for base in base_offsets(disk.names(folder))
     ):
         tag = new_tag(volume.options.generator)
-        header = SegmentHeader(log_id.partition, log_id.topic_id, 0, tag)
-        replace_file(disk, Segment(folder, 0, 0).path, [header.encode()])
-        write_checkpoint(disk, folder, Checkpoint(0, tag, _NO_CHECKPOINT.place))
+        header = SegmentHeader(log_id.partition, log_id.topic_id, first_offset, tag)
+        replace_file(disk, Segment(folder, first_offset, 0).path, [header.encode()])
+        write_checkpoint(disk, folder, log_id, Checkpoint.before(first_offset, tag))
     disk.sync_folder(folder)
+    return tag
+
+
+def open_new_log(
+    volume: Volume, folder: str, log_id: LogId, settings: TopicSettings, tag: int
+) -> PartitionLog:
+    """One that `create_log` has just laid out, so there is nothing to read or sync."""
+    log = PartitionLog(volume, folder, log_id, settings, Checkpoint.before(0, tag))
+    segment = Segment(folder, 0, SEGMENT_HEADER_BYTES, tag)
+    segment.index = SegmentIndex(0, tag)
+    log.segments = (segment,)
+    log.epochs.begin(volume.epoch, 0)
+    return log
 
 
 def open_log(
@@ -72,18 +86,23 @@ def open_log(
 ) -> PartitionLog:
     """Raises OSError or Refusal, or DamagedFile if nothing shows where the log had got to."""
     disk = volume.disk
+    if not disk.is_folder(folder):
+        raise DamagedFile(folder, "is missing")
     # After `kill -9`, names that were never synced are still in sight.
     disk.sync_folder(folder)
     finish_swaps(disk, folder)
     bases = _tidy(disk, folder)
     notice = None
     try:
-        checkpoint = read_checkpoint(disk, folder)
+        checkpoint = read_checkpoint(disk, folder, log_id)
     except DamagedFile as error:
         if not bases:
-            raise DamagedFile(f"{folder} has neither segments nor a checkpoint") from error
-        checkpoint = Checkpoint(bases[0], 0, Place(SEGMENT_HEADER_BYTES, bases[0]))
-        notice = f"{error}, so it was rebuilt from the segments; nothing needs doing"
+            raise DamagedFile(folder, "has neither segments nor a checkpoint") from error
+        checkpoint = Checkpoint.before(bases[0], NO_TAG)
+        notice = (
+            f"{error}, so it was rebuilt from the segments; if records of {log_id} were deleted "
+            "up to an offset, delete them again"
+        )
 
     log = PartitionLog(volume, folder, log_id, settings, checkpoint)
     log.segments = tuple(Segment(folder, base, 0) for base in bases)
@@ -111,6 +130,9 @@ def _recover(log: PartitionLog, checkpoint: Checkpoint, on_scanned: Callable[[in
     log.high_watermark = log.durable_offset = log.log_end
     if not can_append:
         # What the checkpoint vouches for is gone. Its offsets are not used again.
+        if log.segments and log.segments[-1].base_offset < checkpoint.segment:
+            where = f"{Segment(log.folder, checkpoint.segment, 0).path} is missing"
+            log.note_damage(checkpoint.segment, log.log_end, where)
         if log.segments and log.segments[-1].base_offset == log.log_end:
             log.volume.retire(log.segments[-1])
             log.segments = log.segments[:-1]
@@ -135,9 +157,11 @@ def _replay(
     """Take in a segment's frames past the checkpoint. True if more can be appended to it."""
     start = Place(SEGMENT_HEADER_BYTES, segment.base_offset)
     header = read_segment_header(file)
+    if header and not header.is_for(log.id, segment.base_offset):
+        raise DamagedFile(segment.path, "was renamed, or belongs to another partition")
     if segment.base_offset == checkpoint.segment and checkpoint.tag:
         segment.tag = header.tag if header else checkpoint.tag
-        if segment.tag == checkpoint.tag:  # Else a repair has rewritten the segment.
+        if segment.tag == checkpoint.tag:  # Else the segment has been written anew.
             start = checkpoint.place
     tag = tag_of(log, segment, file)
     if segment.size < start.position:
@@ -154,7 +178,11 @@ def _replay(
         index.extend(file, start.position, log.settings)
 
     reached, durable_offset = start.offset, checkpoint.place.offset
-    for item in scan(file, tag, start, segment.size, bodies=True):
+    for item in (
+        scan_tail(file, tag, start, segment.size, durable_offset)
+        if is_active
+        else scan(file, tag, start, segment.size, bodies=True)
+    ):
         if isinstance(item, Found):
             log.producers.record(item.header)
             log.producers.trim()
@@ -164,20 +192,18 @@ def _replay(
             reached = item.header.next_offset
             durable_offset = max(durable_offset, item.header.durable_offset)
             on_scanned(len(item.data))
-        elif is_active and not _was_durable(file, tag, item, segment.size, durable_offset):
+        elif isinstance(item, TornTail):
             _cut(log, segment, file, item)
-            break
         else:
             reached = item.next_offset_or(durable_offset if end_offset is None else end_offset)
-            if reached > item.first_offset:  # Stray bytes between two frames lose nothing.
-                where = f"{segment.path} at byte {item.position}"
-                log.note_damage(item.first_offset, reached, where)
+            log.note_damage(item.first_offset, reached, f"{segment.path} at byte {item.position}")
     log.bytes_since_checkpoint += segment.size - start.position
     log.log_end = max(log.log_end, reached)
     if index is None:
         return False
-    if segment.size > start.position:
-        _write_again(file, max(index.floor(durable_offset), start).position, segment.size)
+    # Even with nothing to write: a run that was killed may have cut the file and not synced it.
+    unsure = max(index.floor(durable_offset), start).position
+    log.volume.reserve.spend_on(lambda: _write_again(file, unsure, segment.size))
     segment.index = index
     return bool(tag) and reached == log.log_end and not _ends_in_damage(index, segment, start)
 
@@ -187,29 +213,12 @@ def _ends_in_damage(index: SegmentIndex, segment: Segment, start: Place) -> bool
     return max(index.end.position, start.position) != segment.size
 
 
-def _was_durable(file: File, tag: int, hole: Hole, size: int, durable_offset: int) -> bool:
-    if hole.first_offset < durable_offset:
-        return True
-    after = Place(hole.end_position, hole.next_offset_or(hole.first_offset))
-    return any(
-        isinstance(item, Found) and item.header.durable_offset > hole.first_offset
-        for item in scan(file, tag, after, size, bodies=False)
-    )
-
-
-def _cut(log: PartitionLog, segment: Segment, file: File, hole: Hole) -> None:
+def _cut(log: PartitionLog, segment: Segment, file: File, tail: TornTail) -> None:
     disk = log.volume.disk
-    path = f"{log.folder}/{hole.first_offset:020d}-{log.volume.epoch}{CUT_SUFFIX}"
+    path = f"{log.folder}/{tail.first_offset:020d}-{log.volume.epoch}{CUT_SUFFIX}"
 
     def keep() -> None:
-        try:
-            with contextlib.closing(disk.open(path, "create")) as side:
-                for at in range(hole.position, segment.size, _COPY_BYTES):
-                    write_all(side, [file.read(_COPY_BYTES, at)], at - hole.position)
-                side.sync()
-        except OSError:
-            remove_if_present(disk, path)
-            raise
+        replace_file(disk, path, read_pieces(file, tail.position, segment.size))
 
     kept = f"they are kept in {path}"
     try:
@@ -221,20 +230,19 @@ def _cut(log: PartitionLog, segment: Segment, file: File, hole: Hole) -> None:
     for suffix in (INDEX_SUFFIX, TIME_INDEX_SUFFIX):
         remove_if_present(disk, segment.stem + suffix)
     disk.sync_folder(log.folder)
-    file.truncate(hole.position)
+    file.truncate(tail.position)
     file.sync()
     _notice(
         log,
-        f"cut {segment.size - hole.position} bytes of an unfinished write from {segment.path}, "
-        f"at offset {hole.first_offset}; {kept}",
+        f"cut {segment.size - tail.position} bytes of an unfinished write from {segment.path}, "
+        f"at offset {tail.first_offset}; {kept}",
     )
-    segment.size = hole.position
+    segment.size = tail.position
 
 
 def _write_again(file: File, position: int, end: int) -> None:
     """After a failed sync, the page cache shows bytes that it will never write by itself."""
-    for at in range(position, end, _COPY_BYTES):
-        write_all(file, [file.read(min(_COPY_BYTES, end - at), at)], at)
+    write_pieces(file, read_pieces(file, position, end), position)
     file.sync()
 
 

@@ -12,6 +12,7 @@ from .disk import Disk, is_out_of_space, remove_if_present
 
 T = TypeVar("T")
 
+RESERVE_NAME = "reserve"
 RESERVE_BYTES = 2 << 20
 
 

@@ -62,7 +62,10 @@ def _first_offset_to_keep(log: PartitionLog) -> int:
             if limit is None or left_bytes < limit:
                 if settings.retention_time is None:
                     break
-                if not _is_expired(log, summary_of(log, opened).last_append_time):
+                last_append_time = summary_of(log, opened).last_append_time
+                if last_append_time == NO_TIME:  # No frame is readable: it goes with the next.
+                    continue
+                if not _is_expired(log, last_append_time):
                     break
             offset = opened.end_offset
     return offset
@@ -71,11 +74,7 @@ def _first_offset_to_keep(log: PartitionLog) -> int:
 def _is_expired(log: PartitionLog, last_append_time: int) -> bool:
     """By the broker's clock: producers date their records as they like."""
     limit = log.settings.retention_time
-    if limit is None:
-        return False
-    if last_append_time == NO_TIME:  # Not one frame is readable, so it waits for nothing.
-        return True
-    return log.volume.options.now_ms() - last_append_time >= limit
+    return limit is not None and log.volume.options.now_ms() - last_append_time >= limit
 
 
 def _remove_before(log: PartitionLog, log_start: int) -> None:

@@ -5,7 +5,7 @@ import contextlib
 from tailrace_protocol.frame import HEADER_BYTES, NO_PRODUCER, Buffer, Frame, FrameHeader, stamp
 from tailrace_protocol.records import Records, reencode_frame
 
-from .disk import TEMPORARY_SUFFIX, Disk, File, write_all
+from .disk import TEMPORARY_SUFFIX, Disk, File, read_pieces, write_all
 from .index import SegmentIndex
 from .scan import Hole, Place
 from .segment import SEGMENT_HEADER_BYTES, Segment, SegmentHeader
@@ -50,6 +50,12 @@ class Rewriter:
 
     def drop(self, header: FrameHeader) -> None:
         """Leave out all the records of a frame."""
+        # A run must not paper over offsets that are lost, nor move the start of an epoch.
+        if self._gap and (
+            self._gap.next_offset != header.base_offset
+            or self._gap.leader_epoch != header.leader_epoch
+        ):
+            self._close_gap()
         first = self._gap.base_offset if self._gap else header.base_offset
         self._gap = header._replace(
             base_offset=first,
@@ -62,8 +68,8 @@ class Rewriter:
     def copy_damage(self, source: File, hole: Hole) -> None:
         """Carry damaged bytes over as they are, so that the loss stays known."""
         self._close_gap()
-        for at in range(hole.position, hole.end_position, _WRITE_BYTES):
-            self._add(source.read(min(_WRITE_BYTES, hole.end_position - at), at))
+        for piece in read_pieces(source, hole.position, hole.end_position):
+            self._add(piece)
 
     def finish(self) -> None:
         """Sync and close the file at `path`."""

@@ -7,7 +7,8 @@ from zlib import crc32
 from tailrace_protocol.errors import ProtocolError
 from tailrace_protocol.frame import HEADER_BYTES, MAGIC, Frame, FrameHeader, read_header
 
-from .disk import File
+from .disk import Readable
+from .segment import NO_TAG
 
 _HEADERS_WINDOW_BYTES = 32 * 1024
 _BODIES_WINDOW_BYTES = 1 << 20
@@ -45,7 +46,16 @@ class Hole(NamedTuple):
         return unknown if self.next_offset is None else self.next_offset
 
 
-def scan(file: File, tag: int, start: Place, end: int, *, bodies: bool) -> Iterator[Found | Hole]:
+class TornTail(NamedTuple):
+    """Where a write begins that was never known to be durable, and is not whole."""
+
+    position: int
+    first_offset: int
+
+
+def scan(
+    file: Readable, tag: int, start: Place, end: int, *, bodies: bool
+) -> Iterator[Found | Hole]:
     """Account for every byte from `start` to the position `end`."""
     window = _Window(file, end, _BODIES_WINDOW_BYTES if bodies else _HEADERS_WINDOW_BYTES)
     position, offset = start
@@ -66,7 +76,27 @@ def scan(file: File, tag: int, start: Place, end: int, *, bodies: bool) -> Itera
         position, offset = frame_end, header.next_offset
 
 
-def infer_tag(file: File, base_offset: int, end: int) -> int | None:
+def scan_tail(
+    file: Readable, tag: int, start: Place, end: int, durable_offset: int
+) -> Iterator[Found | Hole | TornTail]:
+    """As `scan`, for the file that was being appended to.
+
+    A hole is corruption if it is below `durable_offset`, or below a later frame's. Any other is
+    the start of a torn tail.
+    """
+    for item in scan(file, tag, start, end, bodies=True):
+        if isinstance(item, Hole) and item.first_offset >= durable_offset:
+            after = Place(item.end_position, item.next_offset_or(item.first_offset))
+            if not any(
+                isinstance(later, Found) and later.header.durable_offset > item.first_offset
+                for later in scan(file, tag, after, end, bodies=False)
+            ):
+                yield TornTail(item.position, item.first_offset)
+                return
+        yield item
+
+
+def infer_tag(file: Readable, base_offset: int, end: int) -> int | None:
     """For a segment that lost its first bytes: the tag of the frame that reaches furthest.
 
     A frame inside someone's value ends no later than the real one around it.
@@ -84,7 +114,7 @@ def infer_tag(file: File, base_offset: int, end: int) -> int | None:
 
 
 class _Window:
-    def __init__(self, file: File, end: int, size: int) -> None:
+    def __init__(self, file: Readable, end: int, size: int) -> None:
         self._file = file
         self._end = end
         self._size = size
@@ -104,7 +134,7 @@ class _Window:
             header = read_header(self.view(position, HEADER_BYTES))
         except ProtocolError:
             return None
-        is_ours = header.segment_tag == tag if tag is not None else header.segment_tag != 0
+        is_ours = header.segment_tag != NO_TAG and tag in (None, header.segment_tag)
         return header if is_ours and header.base_offset >= least_offset else None
 
     def search(

@@ -10,7 +10,7 @@ from zlib import crc32
 from tailrace_protocol.errors import ProtocolError
 from tailrace_protocol.frame import HEADER_BYTES, read_header
 
-from .disk import File
+from .disk import Readable
 
 if TYPE_CHECKING:
     from .index import SegmentIndex, Summary
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 LOG_SUFFIX, INDEX_SUFFIX, TIME_INDEX_SUFFIX = ".log", ".index", ".timeindex"
 # An index entry holds an offset relative to the segment's base.
 MAX_SEGMENT_OFFSETS = 1 << 31
+NO_TAG = 0  # No stored frame has it, so nothing can be read from a segment that is given it.
 
 _MAGIC = b"\xf7TLS"
 _VERSION = 1
@@ -25,6 +26,15 @@ _LEAD = struct.Struct("<4sI")
 _FIELDS = struct.Struct("<HHiqqI4x")
 SEGMENT_HEADER_BYTES = _LEAD.size + _FIELDS.size
 _LOG_NAME = re.compile(r"(\d{20})\.log", re.ASCII)
+
+
+class LogId(NamedTuple):
+    topic: str
+    topic_id: int
+    partition: int
+
+    def __str__(self) -> str:
+        return f"partition {self.partition} of {self.topic}"
 
 
 class SegmentHeader(NamedTuple):
@@ -36,6 +46,10 @@ class SegmentHeader(NamedTuple):
     def encode(self) -> bytes:
         fields = _FIELDS.pack(_VERSION, SEGMENT_HEADER_BYTES, *self)
         return _LEAD.pack(_MAGIC, crc32(fields)) + fields
+
+    def is_for(self, log_id: LogId, base_offset: int) -> bool:
+        """False for a file that was renamed, or copied in from another partition."""
+        return self[:3] == (log_id.partition, log_id.topic_id, base_offset)
 
 
 class Segment:
@@ -77,11 +91,11 @@ def base_offsets(names: list[str]) -> list[int]:
 
 
 def new_tag(generator: random.Random) -> int:
-    """Never 0, which is what a frame has before it is stored."""
+    """Never `NO_TAG`, which is what a frame has before it is stored."""
     return generator.randrange(1, 1 << 32)
 
 
-def read_segment_header(file: File) -> SegmentHeader | None:
+def read_segment_header(file: Readable) -> SegmentHeader | None:
     """None if it is damaged."""
     data = file.read(SEGMENT_HEADER_BYTES, 0)
     fields = data[_LEAD.size :]
@@ -90,7 +104,7 @@ def read_segment_header(file: File) -> SegmentHeader | None:
     return SegmentHeader(*_FIELDS.unpack(fields)[2:])
 
 
-def read_tag(file: File) -> int | None:
+def read_tag(file: Readable) -> int | None:
     """From the header, or else from the first frame, which cannot be inside another."""
     if header := read_segment_header(file):
         return header.tag

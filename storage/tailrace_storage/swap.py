@@ -9,11 +9,12 @@ import re
 from .disk import Disk, remove_if_present
 from .segment import INDEX_SUFFIX, TIME_INDEX_SUFFIX, Segment, base_offsets
 
+SWAP_SUFFIX = ".swap"
 _SWAP_NAME = re.compile(r"(\d{20})-(\d{20})\.swap", re.ASCII)
 
 
 def swap_path(folder: str, base_offset: int, end_offset: int) -> str:
-    return f"{folder}/{base_offset:020d}-{end_offset:020d}.swap"
+    return f"{folder}/{base_offset:020d}-{end_offset:020d}{SWAP_SUFFIX}"
 
 
 def swap_ranges(names: list[str]) -> list[tuple[int, int]]:

@@ -3,16 +3,17 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import attrs
 
 from tailrace_protocol.errors import ErrorCode, Refusal
 
 from .disk import Disk, remove_tree
-from .log import LogId, PartitionLog
-from .metadata import read_metadata, write_metadata
-from .recovery import create_log, open_log
+from .log import PartitionLog
+from .metadata import DamagedFile, read_metadata, write_metadata
+from .recovery import create_log, open_log, open_new_log
+from .segment import LogId
 from .settings import TopicSettings
 from .volume import Volume
 
@@ -22,6 +23,12 @@ TOPIC_FILE_NAME = "topic"
 # that a file system blind to case would confuse.
 _MARK = "~"
 _NAME = re.compile(r"[A-Za-z0-9._-]{1,249}")
+
+
+class MisplacedTopic(DamagedFile):
+    """A topic's folder was renamed or copied."""
+
+    remedy = f"give the folder that name, or move it out of {TOPICS_NAME}/"
 
 
 @attrs.frozen
@@ -58,6 +65,8 @@ def topic_folders(disk: Disk, data_dir: str) -> list[tuple[str, str]]:
 def read_topic(disk: Disk, folder: str) -> TopicInfo:
     """Raises DamagedFile."""
     content = read_metadata(disk, f"{folder}/{TOPIC_FILE_NAME}")
+    if content["name"] != folder.rpartition("/")[2].partition(_MARK)[0]:
+        raise MisplacedTopic(folder, f"holds the topic {content['name']}")
     return TopicInfo(content["name"], content["id"], content["partitions"], content["settings"])
 
 
@@ -80,21 +89,28 @@ class TopicStore:
         self._disk = volume.disk
         self._data_dir = data_dir
         self._root = f"{data_dir}/{TOPICS_NAME}"
+        # Folders that no open topic has, and that a failed creation or deletion may have left.
+        self._unsettled: set[str] = set()
 
     def open_logs(
         self,
         folder: str,
         info: TopicInfo,
-        first: int = 0,
+        tags: Mapping[int, int | None],
+        on_next: Callable[[int], None] = lambda partition: None,
         on_scanned: Callable[[int], None] = lambda size_bytes: None,
     ) -> list[PartitionLog]:
+        """The partitions in `tags`. Each is recovered, unless it is new and so has its tag."""
         logs: list[PartitionLog] = []
-        settings = info.settings
+        volume, settings = self._volume, info.settings
         with contextlib.ExitStack() as on_failure:
-            for partition in range(first, info.partitions):
-                log_id = LogId(info.name, info.id, partition)
-                path = f"{folder}/{partition}"
-                logs.append(open_log(self._volume, path, log_id, settings, on_scanned))
+            for partition, tag in tags.items():
+                on_next(partition)
+                path, log_id = f"{folder}/{partition}", LogId(info.name, info.id, partition)
+                if tag is None:
+                    logs.append(open_log(volume, path, log_id, settings, on_scanned))
+                else:
+                    logs.append(open_new_log(volume, path, log_id, settings, tag))
                 on_failure.callback(logs[-1].close)
             on_failure.pop_all()
         return logs
@@ -104,12 +120,18 @@ class TopicStore:
         disk = self._disk
         self._volume.reserve.hold()
         self.sweep()
-        taken = set()
+        taken = {folder.lower() for folder in self._unsettled}
         for name, folder in topic_folders(disk, self._data_dir):
-            if name == info.name:  # A creation that failed at its last step left it, empty.
-                self.delete(folder)
-            else:
+            if name != info.name:
                 taken.add(folder.lower())
+            elif folder in self._unsettled:  # A creation failed at its last step, so it is empty.
+                self.delete(folder)
+                taken.discard(folder.lower())
+            else:
+                raise Refusal(
+                    ErrorCode.STORAGE_FAILED,
+                    f"{folder} was put there while the broker ran; restart the broker to serve it",
+                )
         candidates = (f"{self._root}/{info.name}{_MARK}{n}" for n in itertools.count(2))
         folder = next(
             path
@@ -119,28 +141,31 @@ class TopicStore:
         staged = f"{self._root}/{_MARK}new-{info.id}"
         try:
             disk.make_folder(staged)
-            self._lay_out(staged, info, first=0)
+            tags = self._lay_out(staged, info, first=0)
             disk.rename(staged, folder)
         except OSError:
             with contextlib.suppress(OSError):
                 self.sweep()
             raise
+        self._unsettled.add(folder)
         disk.sync_folder(self._root)
-        return folder, self.open_logs(folder, info)
+        self._unsettled.remove(folder)
+        return folder, self.open_logs(folder, info, tags)
 
     def alter(self, folder: str, info: TopicInfo, first_new: int) -> list[PartitionLog]:
         """Store new settings and partitions. Returns the new partitions' logs."""
         if info.partitions > first_new:
             self._volume.reserve.hold()
-        self._lay_out(folder, info, first_new)
-        return self.open_logs(folder, info, first_new)
+        return self.open_logs(folder, info, self._lay_out(folder, info, first_new))
 
     def delete(self, folder: str) -> None:
         """Its logs must be closed. `sweep` then frees the space."""
         gone = f"{self._root}/{_MARK}gone-{self._volume.options.generator.getrandbits(63)}"
+        self._unsettled.add(folder)
         if self._disk.is_folder(folder):
             self._volume.reserve.spend_on(lambda: self._disk.rename(folder, gone))
         self._disk.sync_folder(self._root)
+        self._unsettled.remove(folder)
 
     def sweep(self) -> None:
         """Remove what is left of deleted and half-created topics."""
@@ -150,8 +175,11 @@ class TopicStore:
         for name in leftovers:
             remove_tree(self._disk, f"{self._root}/{name}")
 
-    def _lay_out(self, folder: str, info: TopicInfo, first: int) -> None:
-        for partition in range(first, info.partitions):
-            create_log(self._volume, f"{folder}/{partition}", LogId(info.name, info.id, partition))
+    def _lay_out(self, folder: str, info: TopicInfo, first: int) -> dict[int, int | None]:
+        tags = {
+            index: create_log(self._volume, f"{folder}/{index}", LogId(info.name, info.id, index))
+            for index in range(first, info.partitions)
+        }
         self._disk.sync_folder(folder)
         self._volume.reserve.spend_on(lambda: write_topic(self._disk, folder, info))
+        return tags

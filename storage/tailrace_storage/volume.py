@@ -13,7 +13,7 @@ from tailrace_protocol.records import Records, decode_records
 from .disk import Disk, RealDisk
 from .handles import Handles
 from .index import SegmentIndex
-from .reserve import RESERVE_BYTES, Reserve
+from .reserve import RESERVE_BYTES, RESERVE_NAME, Reserve
 from .segment import Segment
 
 _INDEX_CACHE_BYTES = 4 << 20
@@ -39,11 +39,12 @@ class StorageOptions:
 
 class Volume:
     def __init__(self, path: str, options: StorageOptions) -> None:
+        self.path = path
         self.options = options
         self.disk = options.disk
         self.epoch = 0
         self.handles = Handles(options.disk, options.max_open_files)
-        self.reserve = Reserve(options.disk, f"{path}/reserve", options.reserve_bytes)
+        self.reserve = Reserve(options.disk, f"{path}/{RESERVE_NAME}", options.reserve_bytes)
         self._lock = threading.Lock()
         self._indexed: dict[Segment, int] = {}  # Sealed segments' index sizes, oldest first.
         self._indexed_bytes = 0

@@ -21,9 +21,9 @@ from tailrace_protocol.frame import HEADER_BYTES, MAGIC, read_frame, stamp
 from tailrace_protocol.records import decode_records, encode_frame, reencode_frame
 from tailrace_storage import reading
 from tailrace_storage.disk import RealDisk, RealFile
-from tailrace_storage.log import Batch, LogId
+from tailrace_storage.log import Batch
 from tailrace_storage.recovery import create_log, open_log
-from tailrace_storage.segment import SEGMENT_HEADER_BYTES
+from tailrace_storage.segment import SEGMENT_HEADER_BYTES, LogId
 from tailrace_storage.settings import TopicSettings
 from tailrace_storage.volume import StorageOptions, Volume
 from tests.support.kafka_batches import CODECS, HEAD_BYTES, altered, build_batch

@@ -1,0 +1,205 @@
+"""Compaction keeps the last record of each key, at its offset, whatever befalls the pass."""
+
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tailrace_broker.kafka.batch import wrap_batch
+from tailrace_storage import compaction
+from tailrace_storage.compaction import compact, compaction_is_due
+from tailrace_storage.log import Batch
+from tailrace_storage.reading import check_position
+from tailrace_storage.retention import delete_records
+from tests.support.faulty_disk import Crash
+from tests.support.kafka_batches import CODECS, altered, build_batch
+from tests.support.logs import Bench, append, compact_fully, read_log
+
+DAY = 86_400_000
+
+
+def compacted(seed=0, memory=1 << 20, **settings):
+    options = {"compaction_memory_bytes": memory}
+    return Bench(seed, cleanup="compact", options=options, **settings)
+
+
+def put(log, keys, value=b"v" * 50):
+    append(log, *[value] * len(keys), keys=[key.encode() for key in keys])
+
+
+def keys_of(log, start=None):
+    found, lost = read_log(log, start, column="keys")
+    assert not lost
+    return {offset: key and key.decode() for offset, key in found.items()}
+
+
+def last_of_each(keys):
+    return {offset: key for offset, key in enumerate(keys) if key not in keys[offset + 1 :]}
+
+
+@given(st.lists(st.text("abcdef", min_size=1, max_size=5), max_size=25), st.booleans())
+def test_a_reader_from_any_offset_gets_the_last_of_each_key(batches, is_cramped):
+    bench = compacted(memory=200 if is_cramped else 1 << 20)
+    for keys in batches:
+        put(bench.log, keys)
+    compact_fully(bench.log)
+    bench.cut_power()
+    expected = last_of_each("".join(batches))
+    for start in range(bench.log.log_end + 1):
+        assert keys_of(bench.log, start) == {at: key for at, key in expected.items() if at >= start}
+
+
+def test_more_keys_than_fit_in_memory_take_several_passes_within_it(monkeypatch):
+    bench, sizes = compacted(memory=10_000, segment_bytes="8KiB"), []
+    keys = [f"key {number % 400}" for number in range(800)]
+    for at in range(0, len(keys), 10):
+        put(bench.log, keys[at : at + 10])
+    choose = compaction._Pass._choose
+
+    def measure(self, records):
+        sizes.append(len(self._latest))
+        return choose(self, records)
+
+    monkeypatch.setattr(compaction._Pass, "_choose", measure)
+    assert compact_fully(bench.log) > 10
+    assert max(sizes) <= 70
+    assert keys_of(bench.log) == last_of_each(keys)
+
+
+def test_a_log_that_is_overwritten_stays_small():
+    bench = compacted()
+    for _ in range(20):
+        for _ in range(10):
+            put(bench.log, "ab")
+        compact_fully(bench.log)
+    assert bench.log.size_bytes < 1024 and len(bench.log.segments) <= 3
+
+
+def test_a_tombstone_stays_for_its_time_after_its_key_is_gone_even_across_restarts():
+    bench = compacted()
+    put(bench.log, "ab")
+    put(bench.log, "a", value=None)
+    bench.now += 5 * DAY
+    compact_fully(bench.log)
+    bench.now += DAY - 1
+    bench.cut_power()
+    compact_fully(bench.log)
+    assert keys_of(bench.log) == {1: "b", 2: "a"}
+    bench.now += 1
+    compact_fully(bench.log)
+    assert keys_of(bench.log) == {1: "b"}
+    assert append(bench.log, b"") == 3
+
+
+def test_records_without_a_key_from_before_the_topic_was_compacted_are_kept():
+    bench = compacted(tombstone_time="0")
+    append(bench.log, b"a", None, b"c", None, keys=[None, None, b"", b""])
+    compact_fully(bench.log)
+    assert read_log(bench.log) == ({0: b"a", 1: None}, [])
+
+
+def test_a_power_cut_at_any_call_of_a_pass_loses_no_key_and_revives_none():
+    for calls in itertools.count():
+        bench = compacted(calls, tombstone_time="0")
+        for keys in ("ax", "bx", "ab", "cx", "ax", "cb"):
+            put(bench.log, keys, b"v" * 150)
+        put(bench.log, "x", value=None)
+        bench.log.roll()
+        bench.disk.crash_after(calls)
+        try:
+            compact_fully(bench.log)
+            assert calls > 50
+            return
+        except Crash:
+            bench.cut_power()
+        found = keys_of(bench.log)
+        assert 12 in found or "x" not in found.values()
+        compact_fully(bench.log)
+        assert keys_of(bench.log) == {8: "a", 10: "c", 11: "b"}
+        assert not [path for path in bench.files() if path.endswith((".tmp", ".swap"))]
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_a_kafka_batch_is_kept_as_it_came_or_thinned_without_growing(codec):
+    bench = compacted()
+    for keys in ("abc", "db", "e"):
+        rows = [(5, key.encode(), key.encode() * 2000, [("h", b"1")]) for key in keys]
+        bench.log.append([Batch(wrap_batch(build_batch(rows, codec)))])
+    size_bytes = bench.log.size_bytes
+    compact_fully(bench.log)
+    assert keys_of(bench.log) == {0: "a", 2: "c", 3: "d", 4: "b", 5: "e"}
+    assert read_log(bench.log)[0][2] == b"c" * 2000
+    assert list(read_log(bench.log, column="headers")[0][2]) == [("h", b"1")]
+    assert bench.log.size_bytes <= size_bytes + 100
+    assert any(build_batch(rows, codec)[61:][10:] in content for content in bench.files().values())
+
+
+def test_a_malformed_kafka_batch_is_reported_and_kept_and_the_rest_is_compacted():
+    bench = compacted()
+    put(bench.log, "ab")
+    bad = altered(build_batch([(5, b"a", b"v", ())]), inside=b"\xff" * 30)
+    bench.log.append([Batch(wrap_batch(bad))])
+    put(bench.log, "aa")
+    compact_fully(bench.log)
+    assert keys_of(bench.log, 3) == {4: "a"}
+    assert "offsets 2 to 2" in bench.log.problems[0]
+    assert bad in bench.disk.content(bench.log.segments[0].path)
+
+
+@pytest.mark.parametrize("loss", ["flipped", "missing"])
+def test_compaction_does_not_hide_lost_offsets(loss):
+    bench = compacted()
+    for _ in range(4):
+        put(bench.log, "a")
+        bench.log.roll()
+    bench.stop()
+    path = bench.log.segments[1].path
+    bench.disk.flip_bit(path, 150) if loss == "flipped" else bench.disk.remove(path)
+    bench.start()
+    compact_fully(bench.log)
+    assert read_log(bench.log, column="keys") == ({3: b"a"}, [range(1, 2)])
+
+
+def test_epochs_can_be_rebuilt_from_a_compacted_log():
+    bench = compacted()
+    put(bench.log, "aa")
+    epoch = bench.folder.volume.epoch
+    bench.start()
+    put(bench.log, "a")
+    put(bench.log, "a")
+    compact_fully(bench.log)
+    bench.disk.remove(f"{bench.log.folder}/checkpoint")
+    bench.start()
+    check_position(bench.log, 2, epoch)
+    assert bench.log.epochs.end_of(epoch) == 2
+
+
+def test_a_pass_that_retention_overtakes_does_not_count_the_active_segment_as_done(monkeypatch):
+    monkeypatch.setattr(compaction, "_STEP_COST", 1)
+    bench = compacted(tombstone_time="0")
+    for _ in range(2):
+        put(bench.log, "z")
+        bench.log.roll()
+    put(bench.log, "a")
+    put(bench.log, "a", value=None)
+    steps = compact(bench.log)
+    next(steps)
+    delete_records(bench.log, 2)
+    list(steps)
+    assert not compaction_is_due(bench.log)
+    compact_fully(bench.log)
+    assert keys_of(bench.log) == {}
+
+
+def test_appends_and_reads_go_on_between_the_steps_of_a_pass(monkeypatch):
+    monkeypatch.setattr(compaction, "_STEP_COST", 1)
+    bench = compacted()
+    for _ in range(10):
+        put(bench.log, "ab")
+    bench.log.roll()
+    for _ in compact(bench.log):
+        put(bench.log, "c")
+        assert {18: "a", 19: "b"}.items() <= keys_of(bench.log).items()
+    assert bench.log.log_end >= 40
+    assert min(keys_of(bench.log)) == 18

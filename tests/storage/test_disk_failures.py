@@ -1,0 +1,96 @@
+"""Syncs and writes that fail, and a disk that fills."""
+
+import pytest
+
+from tailrace_protocol.errors import ErrorCode, Refusal
+from tailrace_storage.commits import StoredCommit
+from tailrace_storage.retention import delete_records
+from tests.support.logs import Bench, append, batch, filled, read_log, value_at
+
+
+def refusal_of(action, *arguments, **options):
+    with pytest.raises(Refusal) as caught:
+        action(*arguments, **options)
+    return caught.value
+
+
+def test_after_one_failed_sync_nothing_is_acknowledged_and_no_second_sync_is_tried():
+    bench = Bench()
+    bench.fill(1)
+    bench.disk.fail_once("sync")
+    results = bench.log.append([batch(b"a", producer_id=1, may_jump=True), batch(b"b")])
+    assert [result.code for result in results] == [ErrorCode.STORAGE_FAILED] * 2
+    syncs = bench.disk.calls["sync"]
+    assert "restart the broker" in refusal_of(append, bench.log, b"a", producer_id=1).message
+    assert refusal_of(bench.log.checkpoint).code == ErrorCode.STORAGE_FAILED
+    assert bench.disk.calls["sync"] == syncs
+    assert read_log(bench.log) == (filled(0, 1), [])
+
+
+@pytest.mark.parametrize("durability", ["sync", "interval"])
+def test_what_a_restart_serves_from_a_lying_page_cache_outlasts_a_power_cut(durability):
+    for seed in range(10):
+        bench = Bench(seed, durability=durability)
+        bench.disk.fail_once("sync")
+        bench.log.append([batch(value_at(0)), batch(value_at(1))])
+        refusal_of(bench.log.sync)
+        bench.start()
+        assert read_log(bench.log) == (filled(0, 2), [])
+        bench.cut_power()
+        assert read_log(bench.log) == (filled(0, 2), [])
+
+
+def test_a_failed_sync_of_the_folder_at_a_roll_refuses_the_batch():
+    bench = Bench()
+    bench.fill(4)
+    bench.disk.fail_once("sync_folder")
+    assert refusal_of(bench.fill, 1).code == ErrorCode.STORAGE_FAILED
+    bench.cut_power()
+    bench.fill(1)
+    assert read_log(bench.log) == (filled(0, 5), [])
+
+
+def test_short_writes_are_finished():
+    bench = Bench()
+    bench.disk.short_write_chance = 1
+    bench.log.append([batch(value_at(offset)) for offset in range(10)])
+    bench.cut_power()
+    assert read_log(bench.log) == (filled(0, 10), [])
+
+
+@pytest.mark.parametrize("room", range(0, 400, 57))
+def test_a_disk_that_fills_within_a_write_leaves_no_part_of_it(room):
+    bench = Bench(room)
+    bench.fill(1)
+    before = bench.files()
+    bench.disk.free_bytes = room
+    results = bench.log.append([batch(value_at(1)), batch(value_at(2))])
+    assert [result.code for result in results] == [ErrorCode.DISK_FULL] * 2
+    assert bench.files() == before
+    bench.cut_power()
+    assert read_log(bench.log) == (filled(0, 1), [])
+
+
+def test_a_full_disk_still_reads_commits_restarts_and_deletes_and_then_takes_writes():
+    bench = Bench()
+    bench.fill(40)
+    bench.disk.free_bytes = 0
+    assert "disk is full" in refusal_of(bench.fill, 1).message
+    bench.folder.commits.write({("g", 1, 0): StoredCommit(5, 1, 1, 0)})
+    assert refusal_of(bench.fill, 1).code == ErrorCode.DISK_FULL  # It may not eat the reserve.
+    bench.start()
+    assert read_log(bench.log) == (filled(0, 40), [])
+    assert bench.folder.commits.commits["g", 1, 0].offset == 5
+    delete_records(bench.log, 30)
+    bench.fill(1)
+    assert read_log(bench.log) == (filled(30, 41), [])
+    assert not bench.log.problems
+
+
+def test_a_repeat_of_a_stored_batch_is_not_told_that_nothing_was_stored():
+    bench = Bench(durability="interval")
+    append(bench.log, b"a", producer_id=1, may_jump=True)
+    bench.folder.volume.reserve.is_held = False
+    bench.disk.free_bytes = -1000
+    repeat, new = bench.log.append([batch(b"a", producer_id=1), batch(b"b")])
+    assert (repeat, new.code) == (0, ErrorCode.DISK_FULL)
