@@ -1,0 +1,1 @@
+"""What `tailrace log` does: verify, dump, repair and back up a data folder."""
