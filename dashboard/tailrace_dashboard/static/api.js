@@ -8,7 +8,7 @@ const RETRY_MS = 1000;
 const RETRY_REFUSED_MS = 4000;
 
 /** The broker answered, and said no. */
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor({ code, message }) {
     super(message);
     this.code = code;

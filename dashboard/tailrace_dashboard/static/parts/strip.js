@@ -19,7 +19,7 @@ export function groupsOn(partitions) {
 
 export const colourOf = (groups, name) => `group-${groups.indexOf(name) % GROUP_COLOURS}`;
 
-export function describeSegment({ base_offset, next_offset, size_bytes, count: merged, active }) {
+function describeSegment({ base_offset, next_offset, size_bytes, count: merged, active }) {
   const what = merged > 1 ? counted(merged, "segment") : active ? "Active segment" : "Segment";
   return `${what}: offsets ${span(base_offset, next_offset)}, ${bytes(size_bytes)}`;
 }

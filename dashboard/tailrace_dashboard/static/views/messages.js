@@ -37,7 +37,8 @@ export function messagesView(page, topic) {
           // If the new records do not reach back to the old, the old go: a list has no gaps.
           const kept = before && !next.more ? before.messages : [];
           const messages = [...next.messages, ...kept].slice(0, FOLLOWED_RECORDS);
-          if (!(before && isHeld())) result = { value: { ...next, messages } };
+          if (!(before && isHeld()))
+            result = { value: { ...next, messages, isSampled: Boolean(before) && next.more } };
         } catch (error) {
           result = { error };
         }
@@ -111,13 +112,14 @@ export function messagesView(page, topic) {
     return h("table.messages", headRow(columns), h("tbody", rows));
   }
 
-  function footer({ messages, start, next, more, scanned }) {
+  function footer({ messages, start, next, more, scanned, isSampled }) {
     const searched = search && !follow ? `, of ${count(scanned)} searched` : "";
     const summary = muted(counted(messages.length, "record") + searched);
     if (follow)
       return h(
         "div.card-foot",
         summary,
+        isSampled && badge("Too many to show: these are the newest"),
         opened.size > 0 && badge("Paused while a record is open", "warn"),
       );
     const stepTo = (back, label) => {
