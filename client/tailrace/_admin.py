@@ -27,7 +27,7 @@ class TopicSummary:
 
 
 class Admin:
-    """Each call retries for up to the client's `timeout`, then raises `ConnectionFailed`."""
+    """A call raises `ConnectionFailed` once the broker is away or silent for `timeout`."""
 
     def __init__(self, style: Style, cluster: Cluster) -> None:
         self._style = style

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, overload
 
+from trio.lowlevel import checkpoint_if_cancelled
+
 from tailrace_protocol.frame import Frame
 from tailrace_protocol.records import Headers, Runs, decode_records, encode_frame
 
@@ -138,10 +140,10 @@ class OutgoingBatch:
     ) -> Frame:
         """Turn the columns into the frame, and let go of them."""
         count = self.count = len(self.values)
-        headers = self.headers
+        headers, times = self.headers, self.times
         self.frame = encode_frame(
             self.values,
-            timestamps=Runs(self.times, self.time_starts),
+            timestamps=times[0] if len(times) == 1 else Runs(times, self.time_starts),
             keys=None if self.keys.count(None) == count else self.keys,
             headers=[headers.get(index, ()) for index in range(count)] if headers else None,
             compressed=compressed,
@@ -233,7 +235,8 @@ class Receipt:
 
     async def _position(self) -> Position:
         batch = self._batch
-        await _wait_for([Piece(batch, self._index, 1)])
+        if not batch.settled or batch.error:
+            await _wait_for([Piece(batch, self._index, 1)])
         return Position(batch.lane.topic, batch.lane.partition, batch.base_offset + self._index)
 
 
@@ -244,8 +247,8 @@ class Delivery(Receipt):
 
     async def wait(self) -> Position:
         """Wait until the broker has stored the record, or raise `DeliveryError`."""
-        if self._batch.settled and self._batch.style.polls_cancellation:
-            await self._batch.style.pause()
+        if self._batch.style.polls_cancellation:
+            await checkpoint_if_cancelled()
         return await self._position()
 
 

@@ -134,6 +134,8 @@ async def connect(
     `tls` is True to trust the system's authorities, a file of CA certificates, or a context.
     `name` is shown in the broker's logs and in group descriptions.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError("tailrace.connect is for Trio; in asyncio, use tailrace.aio.connect")
     cluster = Cluster(ClientOptions(address, user, password, tls, name, timeout, close_timeout))
     failure = None
     async with trio.open_nursery() as nursery:

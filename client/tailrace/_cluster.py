@@ -19,9 +19,11 @@ from ._errors import (
     ForkedError,
     TailraceError,
     broker_error,
+    log_fault,
 )
 from ._options import Address, ClientOptions
-from ._tasks import Backoff
+from ._outlet import Outlet
+from ._tasks import Backoff, Tasks
 
 T = TypeVar("T")
 
@@ -59,6 +61,8 @@ class Cluster:
         self._nodes: dict[int, Node] = {}
         self._coordinators: dict[str, int] = {}
         self._control = Pool(self)
+        self.producing = Pool(self)
+        self.outlet = Outlet()
 
     def claim(self) -> None:
         """From now on it belongs to this process."""
@@ -67,6 +71,8 @@ class Cluster:
     def attach(self, nursery: trio.Nursery) -> None:
         self.nursery = nursery
         self._token = trio.lowlevel.current_trio_token()
+        self._tasks = Tasks(nursery, log_fault)
+        self._tasks.spawn(self.outlet.run)
         self.claim()
 
     def soon(self, function: Callable[[], object]) -> None:
@@ -107,6 +113,8 @@ class Cluster:
                 with suppress(Exception), trio.CancelScope(shield=True):
                     await part.close(trio.current_time())
             self._control.close()
+            self.producing.close()
+            self._tasks.cancel()
         if errors:
             raise errors[0]
 
@@ -125,19 +133,19 @@ class Cluster:
         return connection
 
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Try until there is a lasting answer, for at most `timeout`."""
+        """Try until there is a lasting answer, beginning no attempt after `timeout`.
+
+        An attempt is not cut short: its connection ends it if the broker goes silent.
+        """
         backoff = Backoff()
-        problem: TailraceError = ConnectionFailed(
-            f"the broker at {self.options.address} has not answered for {self.options.timeout:g} s"
-        )
-        with trio.move_on_after(self.options.timeout):
-            while True:
-                try:
-                    return await attempt()
-                except TailraceError as error:
-                    problem = error
-                    await backoff.pause(error)
-        raise problem
+        deadline = trio.current_time() + self.options.timeout
+        while True:
+            try:
+                return await attempt()
+            except TailraceError as error:
+                if trio.current_time() >= deadline:
+                    raise
+                await backoff.pause(error)
 
     async def send(self, request: Request[ReplyT], node_id: int | None = None) -> ReplyT:
         """One attempt, at one node or at any."""
@@ -202,14 +210,15 @@ class Cluster:
 class Pool:
     """A connection to each node, dialled on first use and again after it is lost.
 
-    Producing, fetching and group membership each have their own pool, so that back-pressure on
-    one never holds up another.
+    Administration, producing, and each consumer's fetching and group membership have their own
+    pools, so that back-pressure on one never holds up another.
     """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._connections: dict[int, Connection] = {}
         self._dialling: defaultdict[int | None, trio.Lock] = defaultdict(trio.Lock)
+        self._failure: TailraceError | None = None
         self._closed = False
 
     def live(self, node_id: int | None) -> Connection | None:
@@ -222,9 +231,16 @@ class Pool:
     async def connect(self, node_id: int | None = None) -> Connection:
         if connection := self.live(node_id):
             return connection
+        last_failure = self._failure
         async with self._dialling[node_id]:
             if not self._closed and not self.live(node_id):
-                connection = await self._cluster.dial(node_id)
+                if self._failure is not last_failure and self._failure:
+                    raise self._failure  # Those who queued behind a dial share its fate.
+                try:
+                    connection = await self._cluster.dial(node_id)
+                except TailraceError as error:
+                    self._failure = error
+                    raise
                 key = connection.welcome.node_id if node_id is None else node_id
                 if self._closed or self.live(key):
                     connection.close()

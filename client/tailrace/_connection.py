@@ -11,9 +11,9 @@ import trio
 from tailrace_protocol.envelope import CONNECTION_ID, Decoder, Envelope, encode_message
 from tailrace_protocol.errors import ErrorCode, ProtocolError
 from tailrace_protocol.frame import Buffer
-from tailrace_protocol.messages import Failure, Hello, Message, Request, Welcome
+from tailrace_protocol.messages import Failure, Hello, Message, Metadata, Request, Welcome
 
-from ._errors import ConnectionFailed, TailraceError, broker_error, logger
+from ._errors import ConnectionFailed, TailraceError, broker_error, log_fault
 from ._options import Address, ClientOptions
 from ._style import TRIO, Waiters
 from ._tasks import Tasks
@@ -24,6 +24,8 @@ ReplyT = TypeVar("ReplyT", bound=Message)
 _WELCOME_BYTES = 64 * 1024
 _REPLY_BYTES = 1 << 31
 _JOIN_BELOW_BYTES = 128 * 1024
+# Less than this may only have gone into the socket's own buffer, so it is no sign of life.
+_UPLOAD_BYTES = 16 * 1024
 _STREAM_ERRORS = (OSError, trio.BrokenResourceError, trio.ClosedResourceError)
 
 
@@ -149,22 +151,33 @@ class Connection:
     async def _watch(self) -> None:
         """Give up on a broker that owes a reply and moves no bytes.
 
+        A broker that is only slow, as when it creates many partitions, still answers a probe.
         Silence is counted in wakings, not read off the clock, so that a pause of this process is
         not blamed on the broker.
         """
+        transport = self._transport
         silent = 0
         while silent < 4:
-            moved, now = self._transport.moved_bytes, trio.current_time()
+            if silent == 1:
+                self.submit(Metadata(()), lambda reply: None)
+            received, sent, now = (
+                transport.received_bytes,
+                transport.sent_bytes,
+                trio.current_time(),
+            )
             owed = any(request.due <= now for request in self._pending.values())
             await trio.sleep(self._timeout / 4)
-            silent = silent + 1 if owed and moved == self._transport.moved_bytes else 0
+            alive = (
+                transport.received_bytes > received or transport.sent_bytes > sent + _UPLOAD_BYTES
+            )
+            silent = silent + 1 if owed and not alive else 0
         self.close(f"the broker has not answered for {self._timeout:g} s")
 
     def _broke(self, error: Exception) -> None:
         if isinstance(error, (*_STREAM_ERRORS, ProtocolError)):
             self.close(_reason(error))
         else:
-            logger.error("a fault in the client", exc_info=error)
+            log_fault(error)
             self.close(f"a fault in the client: {error!r}", retriable=False)
 
 

@@ -124,6 +124,10 @@ _BY_CODE: dict[int, type[BrokerError]] = {
 }
 
 
+def log_fault(error: Exception) -> None:
+    logger.error("a fault in the client", exc_info=error)
+
+
 def broker_error(failure: Failure, message: str | None = None) -> BrokerError:
     cls = _BY_CODE.get(failure.code, BrokerError)
     return cls(message or failure.message, failure.name, retriable=failure.retriable)

@@ -1,5 +1,7 @@
 """Settles a producer's batches, and sees to it that no failure goes unnoticed."""
 
+from collections import deque
+from contextlib import suppress
 from functools import partial
 
 from ._accumulator import Accumulator
@@ -10,6 +12,7 @@ from ._style import Style
 
 # About what Python spends on a failed batch, beyond its records.
 _BATCH_BYTES = 1024
+_WATCHED_BATCHES = 16
 
 
 class Ledger:
@@ -20,7 +23,9 @@ class Ledger:
         self._accumulator = accumulator
         self._options = options
         self._style = style
-        self._unseen: list[OutgoingBatch] = []
+        self._unseen: deque[OutgoingBatch] = deque()
+        # Their waiters have been woken, and might yet be cancelled before they run.
+        self._watched: deque[OutgoingBatch] = deque(maxlen=_WATCHED_BATCHES)
         self._unseen_bytes = 0
         self._unlisted = 0  # Failed records that there was no room to keep.
 
@@ -47,13 +52,15 @@ class Ledger:
     def raise_unseen(self) -> None:
         """Raise, once, the failures that nobody has been told of."""
         errors = []
-        while self._unseen:
-            batch = self._unseen.pop()
-            if batch.error and not batch.is_watched:
-                errors.append(batch.error)
+        for kept in self._unseen, self._watched:
+            with suppress(IndexError):  # Another thread may be flushing too.
+                while kept:
+                    batch = kept.popleft()
+                    if batch.error and not batch.is_watched:
+                        errors.append(batch.error)
         unlisted, self._unlisted, self._unseen_bytes = self._unlisted, 0, 0
         if errors:
-            raise merge_errors(errors[::-1], unlisted)
+            raise merge_errors(errors, unlisted)
         if unlisted:
             raise DeliveryError(f"{unlisted} more records failed, as logged", "unknown", ())
 
@@ -72,11 +79,12 @@ class Ledger:
         if errors := [batch.error for batch in batches if batch.error and not batch.is_watched]:
             logger.error("%s", merge_errors(errors))
         for batch in batches:
-            # A producer that never flushes must not hoard failed records without end.
-            if self._unseen_bytes < 2 * self._options.buffer_bytes:
+            if batch.is_watched:
+                self._watched.append(batch)
+            elif self._unseen_bytes < 2 * self._options.buffer_bytes:
                 self._unseen_bytes += batch.reserved + _BATCH_BYTES
                 self._unseen.append(batch)
-            elif not batch.is_watched:
+            else:  # A producer that never flushes must not hoard failed records without end.
                 self._unlisted += batch.count
 
     def _settle(self, batch: OutgoingBatch) -> None:

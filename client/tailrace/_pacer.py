@@ -12,7 +12,7 @@ _HOLD = 0.01
 _HOLD_PER_BATCH = 0.002
 _LONGEST_HOLD = 0.5
 # With no `send` for this part of the hold, the stream has ended.
-_LULL = 0.25
+_LULL = 0.5
 
 
 class Pacer:

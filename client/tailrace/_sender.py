@@ -13,26 +13,23 @@ from tailrace_protocol.frame import NO_PRODUCER, SEQUENCE_MODULUS
 from tailrace_protocol.messages import (
     PRODUCER_WINDOW,
     NewProducer,
-    Produce,
     ProduceBatch,
-    Produced,
     TopicRoute,
 )
 
 from ._accumulator import Accumulator
 from ._batch import Lane, OutgoingBatch
-from ._cluster import ROUTE_REFRESH, Cluster, Pool
+from ._cluster import ROUTE_REFRESH, Cluster
 from ._connection import Connection
-from ._errors import BrokerError, ClosedError, TailraceError, broker_error
+from ._errors import BrokerError, ClosedError, ConnectionFailed, TailraceError, broker_error
 from ._ledger import Ledger
 from ._options import ProducerOptions
+from ._outlet import BATCH_FIELD_BYTES, Parcel, Results, request_limit
 from ._pacer import Pacer
 from ._style import TICK, TRIO
 from ._tasks import Backoff, Tasks
 
 _ON_ERROR_SECONDS = 1.0
-_REQUEST_BYTES = 4 << 20
-_BATCH_FIELD_BYTES = 128
 
 _MOVED = {ErrorCode.NOT_LEADER.name, ErrorCode.UNKNOWN_TOPIC.name}
 _MAYBE_STORED = {
@@ -56,7 +53,6 @@ class Sender:
         self._options = options
         self._accumulator = accumulator
         self._ledger = ledger
-        self._pool = Pool(cluster)
         self._tasks: Tasks | None = None
         self._producer_id = NO_PRODUCER
         self._pacer = Pacer()
@@ -85,7 +81,10 @@ class Sender:
             await self._connect(route.leaders[0])
             self._adopt(route)
 
-        await self._cluster.retry(attempt)
+        timeout = self._options.delivery_timeout
+        with trio.move_on_after(max(timeout, self._cluster.options.timeout)):
+            return await self._cluster.retry(attempt)
+        raise ConnectionFailed(self._explain(f"topic {topic!r} was not found in time"))
 
     async def close(self, deadline: float) -> None:
         accumulator = self._accumulator
@@ -115,7 +114,6 @@ class Sender:
         if self._tasks:
             self._tasks.cancel()
         self._fail_all(reason)
-        self._pool.close()
 
     def _fail_all(self, reason: str, topic: str | None = None, first_partition: int = 0) -> None:
         doomed = [
@@ -154,7 +152,7 @@ class Sender:
         self._accumulator.set_partitions(route.name, len(route.leaders))
 
     async def _connect(self, leader: int) -> Connection:
-        connection = await self._pool.connect(leader)
+        connection = await self._cluster.producing.connect(leader)
         if self._producer_id == NO_PRODUCER:
             reply = await connection.request(NewProducer())
             if self._producer_id == NO_PRODUCER:
@@ -207,6 +205,9 @@ class Sender:
         return lanes
 
     async def _send_due(self) -> None:
+        if self._resend:  # What has failed since needs no connection.
+            self._resend = {lane: None for lane in self._resend if lane.window}
+            self._troubled = {lane for lane in self._troubled if lane.window}
         lanes = self._due()
         if lanes and self._stale:
             await self._reroute()
@@ -218,7 +219,6 @@ class Sender:
             else:
                 reason = "the topic was created again with fewer partitions"
                 self._fail_all(reason, lane.topic, len(leaders))
-                self._resend.pop(lane, None)
         partial = self._may_send_partial()
         for leader, own in by_leader.items():
             self._dispatch(await self._connect(leader), own, partial)
@@ -242,7 +242,7 @@ class Sender:
         self._stale.clear()
 
     def _dispatch(self, connection: Connection, lanes: list[Lane], partial: bool) -> None:
-        limit = min(_REQUEST_BYTES, connection.welcome.max_request_bytes)
+        limit = request_limit(connection)
         batches: list[OutgoingBatch] = []
         parts: list[ProduceBatch] = []
         size = 0
@@ -251,15 +251,15 @@ class Sender:
             for batch in self._next_batches(lane, partial):
                 assert batch.frame
                 frame = batch.frame.data
-                size += len(frame) + _BATCH_FIELD_BYTES
-                if batches and size > limit:
-                    self._submit(connection, batches, parts)
-                    batches, parts, size = [], [], len(frame) + _BATCH_FIELD_BYTES
+                if batches and size + len(frame) + BATCH_FIELD_BYTES > limit:
+                    self._submit(connection, batches, parts, size)
+                    batches, parts, size = [], [], 0
+                size += len(frame) + BATCH_FIELD_BYTES
                 batch.in_flight = True
                 batches.append(batch)
                 parts.append(ProduceBatch(topic_id, lane.partition, batch is lane.window[0], frame))
         if batches:
-            self._submit(connection, batches, parts)
+            self._submit(connection, batches, parts, size)
 
     def _next_batches(self, lane: Lane, partial: bool) -> list[OutgoingBatch]:
         batches = []
@@ -287,12 +287,16 @@ class Sender:
         return batches
 
     def _submit(
-        self, connection: Connection, batches: list[OutgoingBatch], parts: list[ProduceBatch]
+        self,
+        connection: Connection,
+        batches: list[OutgoingBatch],
+        parts: list[ProduceBatch],
+        size: int,
     ) -> None:
         self._pacer.unanswered += 1
-        connection.submit(Produce(tuple(parts)), bind(self._on_reply, batches))
+        self._cluster.outlet.put(connection, Parcel(parts, size, bind(self._on_reply, batches)))
 
-    def _on_reply(self, batches: list[OutgoingBatch], reply: Produced | TailraceError) -> None:
+    def _on_reply(self, batches: list[OutgoingBatch], reply: Results) -> None:
         self._pacer.unanswered -= 1
         for batch in batches:
             batch.in_flight = False
@@ -300,7 +304,7 @@ class Sender:
             for batch in batches:
                 self._on_failure(batch, reply)
         else:
-            for batch, result in zip(batches, reply.results, strict=True):
+            for batch, result in zip(batches, reply, strict=True):
                 if result.failure:
                     self._on_failure(batch, broker_error(result.failure))
                 elif not batch.settled:
@@ -321,6 +325,7 @@ class Sender:
         if code in _MOVED:
             self._stale.add(batch.lane.topic)
         elif not error.retriable:
+            self._troubled.discard(batch.lane)
             self._ledger.fail([batch], str(error))
             return
         self._resend[batch.lane] = None

@@ -13,7 +13,8 @@ _TLS_BYTES = 256 * 1024
 
 
 class Transport(Protocol):
-    moved_bytes: int
+    sent_bytes: int
+    received_bytes: int
 
     def send_now(self, data: Buffer) -> int:
         """Send what can go without waiting, perhaps nothing, and return its length."""
@@ -31,7 +32,7 @@ class Plain:
     """A bare socket. Trio's stream would add a trip through the scheduler to every call."""
 
     def __init__(self, stream: trio.SocketStream) -> None:
-        self.moved_bytes = 0
+        self.sent_bytes = self.received_bytes = 0
         self._socket = socket.socket(fileno=stream.socket.detach())
         self._socket.setblocking(False)
 
@@ -53,7 +54,7 @@ class Plain:
                 count = self._socket.recv_into(decoder.space())
             except BlockingIOError:
                 break
-            self.moved_bytes += _nonzero(count)
+            self.received_bytes += _nonzero(count)
             envelopes = decoder.filled(count)
         return envelopes
 
@@ -66,13 +67,13 @@ class Plain:
             count = self._socket.send(data)
         except BlockingIOError:
             return 0
-        self.moved_bytes += count
+        self.sent_bytes += count
         return count
 
 
 class Secure:
     def __init__(self, stream: "trio.SSLStream[trio.SocketStream]") -> None:
-        self.moved_bytes = 0
+        self.sent_bytes = self.received_bytes = 0
         self._stream = stream
 
     def send_now(self, data: Buffer) -> int:
@@ -81,12 +82,12 @@ class Secure:
     async def send(self, data: Buffer) -> int:
         part = memoryview(data)[:_TLS_BYTES]
         await self._stream.send_all(part)
-        self.moved_bytes += len(part)
+        self.sent_bytes += len(part)
         return len(part)
 
     async def receive(self, decoder: Decoder) -> list[Envelope]:
         data = await self._stream.receive_some(_TLS_BYTES)
-        self.moved_bytes += _nonzero(len(data))
+        self.received_bytes += _nonzero(len(data))
         return decoder.feed(data)
 
     async def aclose(self) -> None:

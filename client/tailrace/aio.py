@@ -21,7 +21,12 @@ __all__ = ["Client", "Consumer", "Producer", "connect"]
 class _AsyncioStyle(Bridge):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
-        self._loop = asyncio.get_running_loop()
+        try:
+            self._loop = asyncio.get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(
+                "tailrace.aio is for asyncio; in Trio, use tailrace.connect"
+            ) from None
         self._callbacks: deque[Callable[[], None]] = deque()
         self._scheduled = False
 

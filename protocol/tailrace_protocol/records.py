@@ -32,6 +32,7 @@ Headers: TypeAlias = Sequence[tuple[str, bytes | None]]
 MAX_HEADERS = 1 << 20
 _FORMAT_BY_WIDTH = {2: "H", 4: "I", 8: "Q"}
 _BLANK_HEADER = bytes(HEADER_BYTES)
+_FIRST_KEPT_FIELD = FrameHeader._fields.index("producer_id")
 _ALL_BYTES = bytes(range(256))
 _BYTE = [bytes([number]) for number in range(256)]
 
@@ -128,40 +129,29 @@ def _encode(
     count = len(values)
     if count > MAX_RECORDS:
         raise ValueError(f"a frame holds at most {MAX_RECORDS} records, not {count}")
-    for column in (timestamps, keys, headers):
-        if column is not None and not isinstance(column, (int, Runs)) and len(column) != count:
-            raise ValueError(f"a column has {len(column)} entries for {count} records")
+    for given in (timestamps, keys, headers):
+        if given is not None and not isinstance(given, (int, Runs)) and len(given) != count:
+            raise ValueError(f"a column has {len(given)} entries for {count} records")
 
     least, greatest, timestamp_deltas = _time_column(timestamps, count)
-    key_nulls, key_lengths, key_parts = _split(keys or ())
+    key_nulls, key_lengths, key_parts = _split(keys) if keys else ((), (), ())
     value_nulls, value_lengths, value_parts = _split(values)
-    pairs = [pair for group in headers for pair in group] if headers and any(headers) else []
-    if len(pairs) > MAX_HEADERS:
-        raise ValueError(f"a frame holds at most {MAX_HEADERS} headers, not {len(pairs)}")
-    names = [name.encode("utf-8", "surrogateescape") for name, _ in pairs]
-    header_nulls, header_lengths, header_parts = _split(list(map(itemgetter(1), pairs)))
-    widths, columns = zip(
-        *map(
-            _pack_column,
-            (
-                offset_deltas,
-                timestamp_deltas,
-                key_nulls,
-                key_lengths,
-                value_nulls,
-                value_lengths,
-                list(map(len, headers)) if headers and pairs else (),
-                list(map(len, names)),
-                header_nulls,
-                header_lengths,
-            ),
-        ),
-        strict=True,
-    )
+    numbers = [offset_deltas, timestamp_deltas, key_nulls, key_lengths, value_nulls, value_lengths]
+    header_parts: Sequence[bytes] = ()
+    if headers and any(headers):
+        header_numbers, header_parts = _split_headers(headers)
+        numbers += header_numbers
+    widths = bytearray(_COLUMN_COUNT)
+    parts: list[Buffer] = [_BLANK_HEADER, widths]
+    for index, column in enumerate(numbers):
+        if column:
+            widths[index], packed_column = _pack_column(column)
+            parts.append(packed_column)
+    parts += key_parts
+    parts += value_parts
+    parts += header_parts
 
-    data = bytearray().join(
-        [_BLANK_HEADER, bytes(widths), *columns, *key_parts, *value_parts, *names, *header_parts]
-    )
+    data = bytearray().join(parts)
     uncompressed_bytes = len(data) - HEADER_BYTES
     flags = 0
     if compressed:
@@ -169,14 +159,18 @@ def _encode(
         if len(packed) < uncompressed_bytes:
             data, flags = bytearray().join([_BLANK_HEADER, packed]), FLAG_ZLIB
     view = memoryview(data)
-    header = like._replace(
-        flags=flags,
-        body_bytes=len(data) - HEADER_BYTES,
-        uncompressed_bytes=uncompressed_bytes,
-        body_crc=zlib.crc32(view[HEADER_BYTES:]),
-        record_count=count,
-        base_timestamp=least,
-        max_timestamp=greatest,
+    header = FrameHeader(
+        flags,
+        like.producer_epoch,
+        len(data) - HEADER_BYTES,
+        uncompressed_bytes,
+        zlib.crc32(view[HEADER_BYTES:]),
+        count,
+        like.last_offset_delta,
+        like.first_sequence,
+        least,
+        greatest,
+        *like[_FIRST_KEPT_FIELD:],
     )
     write_header(view, header)
     return Frame(header, view)
@@ -216,10 +210,18 @@ def _split(items: Sequence[bytes | None]) -> tuple[Sequence[int], Sequence[int],
     return nulls, list(map(len, present)), present
 
 
+def _split_headers(headers: Sequence[Headers]) -> tuple[list[Sequence[int]], list[bytes]]:
+    """The four number columns of the headers, and their bytes."""
+    pairs = list(chain.from_iterable(headers))
+    if len(pairs) > MAX_HEADERS:
+        raise ValueError(f"a frame holds at most {MAX_HEADERS} headers, not {len(pairs)}")
+    names = [name.encode("utf-8", "surrogateescape") for name, _ in pairs]
+    nulls, lengths, contents = _split(list(map(itemgetter(1), pairs)))
+    return [list(map(len, headers)), list(map(len, names)), nulls, lengths], [*names, *contents]
+
+
 def _pack_column(numbers: Sequence[int]) -> tuple[int, Buffer]:
     """The narrowest width that holds `numbers`, and their bytes."""
-    if not numbers:
-        return 0, b""
     try:
         return 1, bytearray(numbers)
     except ValueError:

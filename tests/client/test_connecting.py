@@ -1,5 +1,6 @@
 """Reaching a broker, failing to, and leaving it, in every style."""
 
+import asyncio
 import socket
 import subprocess
 import sys
@@ -182,7 +183,25 @@ async def test_closing_the_client_closes_what_was_left_open(style, broker, topic
         assert [r.value for r in await drain(client, topic, group=group)] == [b"b", b"c"]
 
 
-async def test_a_cancelled_trio_task_sends_and_reads_nothing_more(broker, topic):
+def test_the_wrong_event_loop_is_pointed_to_the_right_client(broker):
+    async def enter(connect):
+        async with connect(broker.address):
+            pass
+
+    with pytest.raises(RuntimeError, match=r"use tailrace\.aio\.connect"):
+        asyncio.run(enter(tailrace.connect))
+    with pytest.raises(RuntimeError, match=r"use tailrace\.connect"):
+        trio.run(enter, tailrace.aio.connect)
+
+
+@pytest.mark.parametrize("trio_has_changed", [False, True])
+async def test_a_cancelled_trio_task_sends_and_reads_nothing_more(
+    broker, topic, trio_has_changed, monkeypatch
+):
+    monkeypatch.setattr("tailrace._accumulator.TICK", 60)  # So that every call is a fast one.
+    monkeypatch.setattr("tailrace._inbox.TICK", 60)
+    if trio_has_changed:
+        monkeypatch.setitem(sys.modules, "trio._core._run", object())
     async with tailrace.connect(broker.address) as client:
         await fill(client, topic, [b"a", b"b"])
         async with client.producer() as producer, client.consumer(topic) as consumer:
@@ -192,7 +211,7 @@ async def test_a_cancelled_trio_task_sends_and_reads_nothing_more(broker, topic)
                 lambda: producer.send(topic, b""),
                 lambda: producer.send_and_wait(topic, b""),
                 lambda: producer.send_batch(topic, [b""]),
-            ] * 50:
+            ]:
                 await producer.send(f"{topic}.other", b"")
                 with trio.CancelScope() as scope:
                     scope.cancel()

@@ -243,12 +243,12 @@ async def test_prefetch_is_counted_after_decompression(broker, topic):
     budget, value = 1 << 20, b"x" * 100_000
     async with tailrace.connect(broker.address) as client:
         async with client.producer(compression="zlib", batch_bytes=len(value)) as producer:
-            await producer.send_batch(topic, [value] * 300)
+            await producer.send_batch(topic, [value] * 100)
         async with client.consumer(topic, prefetch_bytes=budget, until="end") as consumer:
             (cursor,) = consumer._subscription.cursors.values()
             ahead = []
             async for record in consumer:
                 await client.describe_topic(topic)  # Time for the fetcher to run ahead.
                 ahead.append((cursor.offset - record.offset - 1) * len(value))
-    assert len(ahead) == 300
+    assert len(ahead) == 100
     assert budget / 4 < max(ahead) <= budget

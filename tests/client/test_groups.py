@@ -138,10 +138,11 @@ async def test_a_stuck_member_loses_its_partitions_and_is_told_why(
     client, topic, group, style, caplog
 ):
     await fill(client, topic, numbered(50))
-    async with client.consumer(topic, group=group, processing_timeout=0.1) as stuck:
+    async with client.consumer(topic, group=group, processing_timeout=0.3) as stuck:
         for _ in range(10):
             await anext(stuck)
-        await style.until(lambda: "processing timeout" in caplog.text)
+        await style.until(lambda: not stuck.assignment)
+        assert "processing timeout" in caplog.text
         assert (await drain(client, topic, group=group))[-1].offset == 49
         assert stuck.assignment == []
 

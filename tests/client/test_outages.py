@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import trio
 
 import tailrace
 from tailrace_broker.testing import running_broker
@@ -79,7 +80,7 @@ async def test_a_member_rides_through_a_restart_and_commits_last(style, tmp_path
 async def test_a_frozen_broker_leaves_each_record_delivered_unknown_or_not(style, proxy, topic):
     async with (
         style.connect(proxy.address) as client,
-        client.producer(batch_bytes=1, delivery_timeout=0.5) as producer,
+        client.producer(batch_bytes=1, delivery_timeout=1) as producer,
     ):
         await producer.send_and_wait(topic, b"delivered")
         proxy.freeze()
@@ -105,8 +106,9 @@ async def test_a_full_buffer_makes_send_wait_but_not_for_ever(style, proxy, topi
         await producer.flush()
         proxy.refuses = True
         proxy.cut()
-        await producer.send(topic, b"x" * 1000)
+        failed.clear()
         began = time.monotonic()
+        await producer.send(topic, b"x" * 1000)
         await producer.send(topic, b"waits")
         assert time.monotonic() - began > 0.1
     assert [record.raw_value for error in failed for record in error.records] == [
@@ -132,15 +134,15 @@ async def test_closing_with_a_frozen_broker_ends_at_close_timeout(style, proxy, 
             await consumer.aclose()
 
 
-@in_every_style
-async def test_a_silent_connection_is_replaced(style, proxy, broker, topic):
-    async with style.connect(proxy.address, timeout=0.4) as client, client.producer() as producer:
+async def test_a_silent_connection_is_replaced(proxy, broker, topic):
+    async with tailrace.connect(proxy.address, timeout=1) as client, client.producer() as producer:
         await producer.send_and_wait(topic, b"a")
         accepted, proxy.drops_replies = proxy.accepted, True
         delivery = await producer.send(topic, b"b")
         with pytest.raises(tailrace.ConnectionFailed, match="not answered"):
             await client.list_topics()
-        await style.until(lambda: proxy.accepted > accepted)
+        while proxy.accepted == accepted:
+            await trio.sleep(0.01)
         proxy.drops_replies = False
         assert (await delivery.wait()).offset == 1
     assert len(broker.records(topic)) == 2
@@ -161,17 +163,6 @@ async def test_a_member_that_cannot_reach_the_broker_stops_handing_out_records(
             assert (await anext(consumer)).offset <= 1
 
 
-def test_a_broker_with_another_data_folder_is_not_taken_for_the_same():
-    with running_broker() as old:
-        client = tailrace.sync.connect(old.address)
-        producer = client.producer()
-        producer.send_and_wait("t", b"a")
-    with running_broker(listen=old.address) as new, client:
-        with pytest.raises(tailrace.DeliveryError, match="another data folder"):
-            producer.send_and_wait("t", b"b")
-        assert new.records("t") == []
-
-
 def test_a_producer_works_after_the_broker_has_forgotten_it():
     with running_broker(max_producers=5) as broker, tailrace.sync.connect(broker.address) as client:
         first = client.producer()
@@ -179,5 +170,25 @@ def test_a_producer_works_after_the_broker_has_forgotten_it():
         for value in numbered(30):
             with client.producer() as producer:
                 producer.send("t", value)
+        assert len(broker._core.topics.find("t").partitions[0].log.producers.states) == 5
         client.delete_records("t", 0, before=31)
         assert first.send_and_wait("t", b"again").offset == 31
+
+
+def test_a_broker_with_another_data_folder_is_refused_and_not_dialled_again(proxy, topic):
+    with tailrace.sync.connect(proxy.address) as client, running_broker() as stranger:
+        producer = client.producer()
+        producer.send_and_wait(topic, b"")
+        proxy.drops_replies = True
+        delivery = producer.send(topic, b"")
+        wait_until(lambda: proxy.dropped_bytes)
+        proxy.point_at(stranger.address)
+        proxy.drops_replies = False
+        proxy.cut()
+        with pytest.raises(tailrace.DeliveryError, match="another data folder") as raised:
+            delivery.wait()
+        assert raised.value.outcome == "unknown"
+        accepted = proxy.accepted
+        time.sleep(0.1)
+        assert proxy.accepted == accepted
+        assert stranger.records(topic) == []

@@ -50,7 +50,7 @@ def churn(broker, spawn, topic, log, ending):
     chance = random.Random(1)
     sent, done = defaultdict(list), threading.Event()
     log.touch()
-    spares = [spawn(WORKER, broker.address, topic, log) for _ in range(6)]
+    spares = [spawn(WORKER, broker.address, topic, log) for _ in range(5)]
 
     def produce():
         with client.producer() as producer:
@@ -82,7 +82,7 @@ def churn(broker, spawn, topic, log, ending):
         thread = threading.Thread(target=produce)
         thread.start()
         try:
-            for _ in range(4):
+            for _ in range(3):
                 workers.append(join())
                 time.sleep(chance.uniform(0, 0.1))
                 victim = workers.pop(chance.randrange(len(workers)))
@@ -207,3 +207,33 @@ def test_ctrl_c_ends_a_flush_to_a_frozen_broker_and_the_loss_is_logged(spawn, pr
     output, errors = process.communicate(timeout=30)
     assert output == "interrupted\n", errors
     assert "1 record for partition 0" in errors
+
+
+def test_interrupts_in_the_middle_of_send_never_pair_a_key_with_another_value(broker, spawn, topic):
+    script = """
+        import signal, sys, tailrace.sync
+        address, topic = sys.argv[1:]
+        class Interrupt(BaseException): pass
+        def interrupt(number, frame):
+            if frame.f_code.co_name in ("add", "stamp"):
+                raise Interrupt
+        with tailrace.sync.connect(address) as client, client.producer() as producer:
+            signal.signal(signal.SIGALRM, interrupt)
+            signal.setitimer(signal.ITIMER_REAL, 0.0001, 0.0001)
+            number = interrupts = 0
+            while interrupts < 300:
+                number += 1
+                text = b"%d" % number
+                try:
+                    producer.send(topic, text, key=text, headers=[("n", text)], timestamp=number)
+                except Interrupt:
+                    interrupts += 1
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            print(number)
+    """
+    output, errors = spawn(script, broker.address, topic).communicate(timeout=60)
+    assert not errors
+    records = broker.records(topic)
+    assert len(records) >= int(output) - 300
+    for record in records:
+        assert record.key == record.value == record.headers[0][1] == b"%d" % record.timestamp

@@ -277,3 +277,18 @@ async def test_a_loop_of_sends_can_be_timed_out_and_exit_still_flushes(client, t
     while not accepted:
         await style.within(0.05, send_for_ever)
     assert (await client.describe_topic(topic)).partitions[0].high_watermark == len(accepted)
+
+
+@in_every_style
+async def test_the_end_of_a_stream_is_sent_without_a_flush(client, topic, style):
+    await client.create_topic(topic, partitions=5)
+
+    async def all_stored():
+        return (
+            sum(p.high_watermark for p in (await client.describe_topic(topic)).partitions) == 20_000
+        )
+
+    async with client.producer() as producer:
+        for key in numbered(20_000):
+            await producer.send(topic, b"", key=key)
+        await style.until(all_stored)

@@ -11,7 +11,7 @@ import trio
 import tailrace
 from tailrace_protocol import Decoder, ErrorCode, encode_message, messages
 from tailrace_protocol.errors import Refusal
-from tests.support.client_styles import commits, numbered
+from tests.support.client_styles import commits, drain, numbered
 
 
 def refuse(code):
@@ -27,6 +27,7 @@ class TwoNodes:
         self.nodes = []
         self.leader = self.coordinator = 0
         self.served = Counter()
+        self.delay = 0  # Before a topic is created.
         self.refusals = []  # For the next produce requests.
 
     def own_answer(self, node, request):
@@ -60,6 +61,10 @@ class TwoNodes:
             async with writing:
                 await stream.send_all(b"".join(encode_message(number, message)))
 
+        async def send_late(number, message):
+            await trio.sleep(self.delay)
+            await send(broker, number, message)
+
         async def relay(source):
             decoder = Decoder(1 << 24)
             with suppress(trio.BrokenResourceError):
@@ -67,6 +72,8 @@ class TwoNodes:
                     for number, _, message in decoder.feed(data):
                         if source is broker:
                             await send(client, number, self.disguise(node, message))
+                        elif isinstance(message, messages.CreateTopic):
+                            nursery.start_soon(send_late, number, message)
                         elif answer := self.own_answer(node, message):
                             await send(client, number, answer)
                         else:
@@ -122,3 +129,26 @@ async def test_a_full_disk_is_retried_and_a_broker_fault_leaves_the_outcome_unkn
                 await producer.send_and_wait(topic, b"")
             assert raised.value.outcome == outcome
         assert (await producer.send_and_wait(topic, b"")).offset == 1
+
+
+async def test_a_slow_request_is_waited_for_while_the_broker_answers_others(cluster, topic):
+    cluster.delay = 2
+    async with tailrace.connect(cluster.address, timeout=1) as client:
+        await client.create_topic(topic)
+        assert len((await client.describe_topic(topic)).partitions) == 1
+
+
+async def test_a_client_s_producers_share_requests_and_get_their_own_results(cluster, topic):
+    async def send(producer, value):
+        stored[(await producer.send_and_wait(topic, value)).offset] = value
+
+    stored = {}
+    async with tailrace.connect(cluster.address) as client:
+        producers = [client.producer() for _ in range(20)]
+        for producer in producers:
+            await send(producer, b"")
+        async with trio.open_nursery() as nursery:
+            for producer, value in zip(producers, numbered(20), strict=True):
+                nursery.start_soon(send, producer, value)
+        assert {record.offset: record.value for record in await drain(client, topic)} == stored
+    assert cluster.served[0, messages.Produce] <= 20 + 5

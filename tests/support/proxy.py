@@ -9,14 +9,14 @@ class Proxy:
     """Forwards `address` to `target`. It is a context manager."""
 
     def __init__(self, target):
-        host, _, port = target.rpartition(":")
-        self._target = host.strip("[]"), int(port)
+        self.point_at(target)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.drops_replies = False
         self.refuses = False
         self.accepted = 0
         self.reply_bytes = 0
+        self.dropped_bytes = 0
         self._flowing = threading.Event()
         self._flowing.set()
         self._sockets = []
@@ -30,6 +30,10 @@ class Proxy:
         _hang_up(self._listener)
         self.cut()
         self.thaw()
+
+    def point_at(self, target):
+        host, _, port = target.rpartition(":")
+        self._target = host.strip("[]"), int(port)
 
     def freeze(self):
         """Hold all bytes, both ways, as a stopped broker would."""
@@ -74,6 +78,7 @@ class Proxy:
             while data := source.recv(1 << 16):
                 self._flowing.wait()
                 if is_reply and self.drops_replies:
+                    self.dropped_bytes += len(data)
                     continue
                 self.reply_bytes += len(data) * is_reply
                 sink.sendall(data)

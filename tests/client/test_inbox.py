@@ -1,0 +1,74 @@
+"""The inbox against a plain model: what it hands out, and how far it lets a commit go."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tailrace
+from tailrace._chunk import Chunk
+from tailrace._inbox import Inbox
+from tailrace._options import ConsumerOptions
+from tailrace._progress import Cursor
+from tailrace_protocol.records import Records, encode_frame, reencode_frame
+
+# Each frame is its partition, and for each of its offsets whether compaction left a record there.
+frames = st.lists(st.tuples(st.integers(0, 1), st.lists(st.booleans(), min_size=1, max_size=6)))
+steps = st.lists(
+    st.tuples(st.sampled_from(["record", "batch", "ack", "revoke"]), st.integers(1, 9)), max_size=40
+)
+
+
+def filled_inbox(frames, auto_ack):
+    """An inbox with the frames in it, its two cursors, and the offsets of each one's records."""
+    serializers = tailrace.BYTES, tailrace.BYTES
+    options = ConsumerOptions(
+        ("t",), "g", None, "earliest", None, *serializers, auto_ack, 1000, "raise", 1 << 20, 1, 1, 1
+    )
+    inbox = Inbox(options)
+    cursors = [Cursor(tailrace.TopicPartition("t", number), 1, options) for number in range(2)]
+    stored, ends = [[], []], [0, 0]
+    for partition, kept in frames:
+        first, ends[partition] = ends[partition], ends[partition] + len(kept)
+        like = encode_frame([b""] * len(kept), timestamps=0).header._replace(base_offset=first)
+        offsets = [first + delta for delta, keep in enumerate(kept) if keep]
+        count = len(offsets)
+        records = Records(offsets, [0] * count, [None] * count, [b""] * count, [()] * count)
+        chunk = Chunk(cursors[partition], first, first, 0)
+        chunk.add(reencode_frame(like, records), ends[partition])
+        inbox.put([chunk])
+        stored[partition] += offsets
+    return inbox, cursors, stored, ends
+
+
+@given(frames, steps, st.booleans())
+def test_records_come_once_in_order_and_a_commit_stops_at_the_first_not_done(
+    frames, steps, auto_ack
+):
+    inbox, cursors, stored, ends = filled_inbox(frames, auto_ack)
+    seen, in_hand = [[], []], []
+    to_the_end = [("batch", 1000)] + [("ack", 1)] * sum(map(len, stored)) + [("record", 1)]
+
+    for step, number in steps + to_the_end:
+        if step == "revoke" and number == 1:
+            inbox.withdraw([cursors[1]])
+        elif step == "ack" and in_hand:
+            inbox.ack(in_hand.pop(number % len(in_hand)))
+        elif step in ("record", "batch"):
+            inbox.finish_previous()
+            taken = [inbox.next_record()] if step == "record" else inbox.next_batch(number) or []
+            taken = [record for record in taken if record]
+            in_hand = taken if auto_ack else in_hand + taken
+            for record in taken:
+                assert cursors[record.partition].active
+                seen[record.partition].append(record.offset)
+
+        inbox.catch_up()
+        for partition, cursor in enumerate(cursors):
+            assert seen[partition] == stored[partition][: len(seen[partition])]
+            held = [record.offset for record in in_hand if record.partition == partition]
+            limit = min([*held, *stored[partition][len(seen[partition]) :], ends[partition]])
+            done = cursor.done.offset if cursor.done else 0
+            assert max([o + 1 for o in seen[partition] if o < limit], default=0) <= done <= limit
+
+    assert seen[0] == stored[0]
+    assert (cursors[0].done.offset if cursors[0].done else 0) == ends[0]
+    assert (inbox.buffered_bytes, inbox.has_work_out) == (0, False)

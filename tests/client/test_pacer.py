@@ -1,0 +1,27 @@
+"""When batches that could still grow are held back."""
+
+from tailrace._pacer import Pacer
+
+
+def after_sending(records, batches, seconds):
+    pacer = Pacer()
+    pacer.emptied(1, now=100)
+    pacer.count(records)
+    pacer.emptied(batches, now=100 + seconds)
+    return pacer
+
+
+def test_a_trickle_is_never_held_back():
+    for records, seconds in (1, 0.00001), (1, 0.001), (500, 0.5):
+        now = 100 + seconds
+        assert after_sending(records, 100, seconds).holds_until(last_send=now) <= now
+
+
+def test_a_stream_is_held_for_longer_the_more_partitions_it_has_but_not_without_end():
+    holds = [after_sending(1000, n, 0.001).holds_until(999) - 100.001 for n in (1, 100, 10_000)]
+    assert 0 < holds[0] < holds[1] < holds[2] < 0.51
+
+
+def test_a_lull_ends_the_hold_early():
+    pacer = after_sending(1000, 100, 0.001)
+    assert pacer.holds_until(last_send=100.001) < pacer.holds_until(last_send=100.2)
