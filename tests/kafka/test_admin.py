@@ -69,6 +69,10 @@ def test_the_brokers_settings_steer_metadata():
         ),
         ({"configs": {"retention.mss": "1"}}, E.invalid_config, "did you mean retention.ms?"),
         ({"configs": {"retention.ms": "7d"}}, E.invalid_config, "not a whole number"),
+        ({"configs": {"retention.ms": "1_000"}}, E.invalid_config, "not a whole number"),
+        ({"configs": {"retention.ms": "-2"}}, E.invalid_config, "below -1"),
+        ({"configs": {"retention.ms": None}}, E.invalid_config, "null"),
+        ({"configs": {"max.message.bytes": "-1"}}, E.invalid_config, "below 0"),
         ({"configs": {"segment.bytes": "5"}}, E.invalid_config, "segment.bytes: '5' is below"),
         ({"configs": {"cleanup.policy": "x"}}, E.invalid_config, "cleanup.policy"),
         ({"configs": {"min.insync.replicas": "2"}}, E.invalid_config, "always 1"),
@@ -123,6 +127,26 @@ def test_a_topic_is_deleted_by_its_id_and_comes_back_with_another(wire):
     assert look_up(wire, name, create=True).topic_id != first
 
 
+def test_a_topic_to_delete_is_named_in_exactly_one_way(wire):
+    name = wire.create()
+    asked = [{"name": name, "topic_id": look_up(wire, name).topic_id}, {"name": None}]
+    results = wire.ask("DeleteTopics", topics=asked).responses
+    assert [each.error_code for each in results] == [E.invalid_request] * 2
+
+
+def test_records_are_not_deleted_from_a_topic_that_only_compacts(wire):
+    asked = [{"name": wire.create(configs={"cleanup.policy": "compact"}), "partitions": [{}]}]
+    [result] = wire.ask("DeleteRecords", topics=asked).topics[0].partitions
+    assert result.error_code == E.policy_violation
+
+
+def test_a_setting_is_altered_once_in_a_request(wire):
+    configs = [{"name": "retention.ms", "value": value} for value in "12"]
+    resource = {"resource_type": 2, "resource_name": wire.create(), "configs": configs}
+    [result] = wire.ask("IncrementalAlterConfigs", resources=[resource]).responses
+    assert result.error_code == E.invalid_request
+
+
 def test_records_are_deleted_up_to_the_end_and_no_further(wire):
     topic = wire.create()
     wire.produce(topic, batch_of(b"a", b"b"))
@@ -148,6 +172,8 @@ def test_settings_go_in_and_come_out_under_kafkas_names(wire):
     }
     configs = wire.configs(wire.create(configs=given))
     assert {name: configs[name].value for name in given} == given
+    typed = ("unclean.leader.election.enable", "segment.bytes", "segment.ms", "cleanup.policy")
+    assert [configs[name].config_type for name in typed] == [1, 3, 5, 7]
 
 
 def test_the_cleanup_policy_is_altered_as_a_list(wire):

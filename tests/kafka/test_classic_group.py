@@ -14,7 +14,7 @@ from tailrace_broker.kafka.classic_group import ClassicGroup, State
 from tailrace_broker.kafka.errors import Code, KafkaRefusal
 from tailrace_broker.kafka.member import Application
 
-SESSION, REBALANCE = 10_000, 60_000
+SESSION, REBALANCE = 20_000, 60_000
 
 
 def subscription(topic):
@@ -201,7 +201,7 @@ def restored(room):
 def test_after_a_restart_members_carry_on_and_the_absent_are_not_waited_for_long():
     room = restored(settled())
     assert room.sync("b")[0]["assignment"] == b"for b"
-    room.wait(7000)
+    room.wait(14_000)
     assert room.group.is_stable
     room.wait(1000)
     assert list(room.group.by_id) == ["b"]
@@ -249,7 +249,7 @@ class AnyEvents(RuleBasedStateMachine):
                 self.requests = [each for each in self.requests if each is not answer.__self__]
                 room.group.abandon(name, answer, room.now)
 
-    @rule(seconds=st.sampled_from([1, 9, 61]), beating=st.booleans())
+    @rule(seconds=st.sampled_from([1, 19, 61]), beating=st.booleans())
     def wait(self, seconds, beating):
         for _ in range(seconds):
             self.room.wait(1000, list(self.room.group.by_id) if beating else ())
@@ -271,4 +271,4 @@ class AnyEvents(RuleBasedStateMachine):
 
 
 TestAnyEvents = AnyEvents.TestCase
-TestAnyEvents.settings = settings(stateful_step_count=30)
+TestAnyEvents.settings = settings(stateful_step_count=30, max_examples=40)

@@ -117,7 +117,6 @@ def test_clients_that_never_read_or_wait_for_more_leave_room_for_the_rest():
         "max_request_bytes": "4MB",
         "max_uncompressed_bytes": "4MB",
         "max_buffered_bytes": "32MB",
-        "request_timeout": "1s",
     }
     with running_broker(kafka=True, **limits) as broker, contextlib.ExitStack() as stack:
         wire, *others = (stack.enter_context(Wire(broker.kafka_address)) for _ in range(13))

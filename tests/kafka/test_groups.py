@@ -34,13 +34,15 @@ def test_an_id_that_is_offered_and_never_used_makes_no_group_and_holds_nobody_up
 )
 def test_a_refused_join_leaves_no_group_behind(wire, change, error):
     request = joining(fresh_name("g")) | change
-    assert wire.ask("JoinGroup", 3, **request).error_code == error
+    assert [wire.ask("JoinGroup", version, **request).error_code for version in (3, 7)] == [
+        error
+    ] * 2
     assert request["group_id"] not in [each.group_id for each in wire.ask("ListGroups").groups]
 
 
 def test_a_silent_member_is_removed_and_its_commits_are_then_refused(wire, other):
     topic, group = wire.create(), fresh_name("g")
-    silent = other.settle(group, session_timeout=500)
+    silent = other.settle(group, session_timeout=1500)
     successor = wire.settle(group)
     assert wire.commit(topic, 50, **successor) == E.none
     assert other.commit(topic, 10, **silent) == E.unknown_member_id
@@ -77,10 +79,11 @@ def test_a_commit_keeps_its_epoch_and_metadata_across_a_restart(tmp_path):
     with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
         topic = wire.create()
         assert (
-            wire.commit(topic, 7, "g", committed_leader_epoch=3, committed_metadata="é") == E.none
+            wire.commit(topic, 7, "g", committed_leader_epoch=3, committed_metadata="é" * 4096)
+            == E.none
         )
         assert (
-            wire.commit(topic, 8, "g", committed_metadata="é" * 2049) == E.offset_metadata_too_large
+            wire.commit(topic, 8, "g", committed_metadata="x" * 4097) == E.offset_metadata_too_large
         )
         assert wire.commit("missing", 8, "g") == E.unknown_topic_or_partition
     with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
@@ -89,7 +92,7 @@ def test_a_commit_keeps_its_epoch_and_metadata_across_a_restart(tmp_path):
         assert (commit.committed_offset, commit.committed_leader_epoch, commit.metadata) == (
             7,
             3,
-            "é",
+            "é" * 4096,
         )
 
 
@@ -159,6 +162,7 @@ def test_groups_members_and_what_members_hold_are_limited(caplog):
     with running_broker(kafka=True, **limits) as broker, Wire(broker.kafka_address) as wire:
         full = E.group_max_size_reached
         bulky = {"protocols": [{"name": "range", "metadata": bytes(3 * 10**6)}]}
+        assert wire.join("a", topics=["t"] * 70_000).error_code == full
         first = wire.settle("a", **bulky)
         assert wire.join("a").error_code == full
         assert wire.join("b", **bulky).error_code == full

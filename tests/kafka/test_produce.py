@@ -9,7 +9,7 @@ from kio.schema.errors import ErrorCode as E
 
 import tailrace.sync
 from tailrace_broker.testing import running_broker
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, run_tailrace
 from tests.support.kafka_batches import CODECS, altered, batch_of, build_batch
 from tests.support.kafka_wire import Wire, producing, values_of
 
@@ -144,6 +144,23 @@ def test_malformed_insides_are_reported_like_damage_and_stop_nothing_else(broker
         with client.consumer(topic, until="end", on_gap="skip") as consumer:
             assert [record.value for record in consumer] == [b"a", b"b", b"c"]
         assert "offsets 2 to 3" in client.describe_topic(topic).partitions[0].problems[0]
+
+
+def test_the_log_tools_read_kafka_batches_and_find_a_malformed_one(tmp_path):
+    def store(batch):
+        with running_broker(tmp_path, kafka=True) as broker, Wire(broker.kafka_address) as wire:
+            wire.try_create("t")
+            assert wire.produce("t", batch).error_code == E.none
+
+    store(batch_of(b"squeezed " * 20, codec="zstd"))
+    [segment] = tmp_path.rglob("*.log")
+    assert b"squeezed squeezed" in run_tailrace("log", "dump", "--records", segment).stdout
+    assert run_tailrace("log", "verify", tmp_path).returncode == 0
+
+    store(altered(GOOD, inside=b"\x7f" * 20))
+    verified = run_tailrace("log", "verify", tmp_path)
+    assert verified.returncode != 0
+    assert "1 to 2" in verified.stdout.decode() + verified.stderr
 
 
 def test_every_request_for_a_transaction_is_refused(wire):

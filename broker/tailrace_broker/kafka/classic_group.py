@@ -217,10 +217,8 @@ class ClassicGroup:
     def _check_protocols(self, application: Application, member: Member | None) -> None:
         others = [each.application for each in self.by_id.values() if each is not member]
         if (
-            not application.protocol_type
-            or (self.by_id and application.protocol_type != self.protocol_type)
-            or not _shared_protocols([application, *others])
-        ):
+            self.by_id and application.protocol_type != self.protocol_type
+        ) or not _shared_protocols([application, *others]):
             raise KafkaRefusal(
                 Code.INCONSISTENT_GROUP_PROTOCOL, "the member shares no assignor with its group"
             )

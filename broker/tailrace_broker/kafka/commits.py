@@ -14,7 +14,7 @@ from .codec import Body
 from .errors import ABOUT_GROUPS, Code, KafkaRefusal, outcome
 from .membership import hear
 
-_MAX_METADATA_BYTES = 4096
+_MAX_METADATA_CHARACTERS = 4096
 _Changes = dict[tuple[int, int], StoredCommit | None]
 
 
@@ -24,7 +24,7 @@ async def offset_commit(call: Call) -> Body | Later:
 
     async def note(partition: Partition, asked: Body) -> Body:
         metadata = asked["metadata"] or ""
-        if len(metadata.encode()) > _MAX_METADATA_BYTES:
+        if len(metadata) > _MAX_METADATA_CHARACTERS:
             raise KafkaRefusal(Code.OFFSET_METADATA_TOO_LARGE)
         commit = StoredCommit(asked["offset"], asked["epoch"], 0, core.now_ms(), metadata)
         commits[partition.topic.id, partition.index] = commit

@@ -1,5 +1,6 @@
 """Topic and broker settings under Kafka's names."""
 
+import re
 from collections.abc import Callable, Mapping
 
 import attrs
@@ -15,7 +16,7 @@ from .errors import Code, KafkaRefusal, outcome
 
 _TOPIC, _BROKER = 2, 4  # Types of resource.
 _SET_ON_TOPIC, _SET_ON_BROKER, _DEFAULT = 1, 4, 5  # Sources of a value.
-_BOOLEAN, _STRING, _LONG, _LIST = 1, 2, 5, 7  # Types of value.
+_BOOLEAN, _STRING, _INT, _LONG, _LIST = 1, 2, 3, 5, 7  # Types of value.
 _SET, _DELETE, _APPEND, _SUBTRACT = range(4)
 _POLICY = "cleanup.policy"
 _MAX_BYTES = "max.message.bytes"
@@ -32,8 +33,8 @@ _NATIVE_NAMES = {
 _FIXED = {
     "compression.type": "producer",
     "message.timestamp.type": "CreateTime",
-    "min.insync.replicas": "1",
-    "unclean.leader.election.enable": "false",
+    "min.insync.replicas": 1,
+    "unclean.leader.election.enable": False,
 }
 _Changes = dict[str, str | None]
 
@@ -53,8 +54,8 @@ def native_settings(core: Core, configs: Mapping[str, str | None]) -> _Changes:
         elif name not in _FIXED:
             known = [*_NATIVE_NAMES, _MAX_BYTES, *_FIXED]
             raise _invalid(f"Tailrace has no topic setting {name[:100]!r}: {suggest(name, known)}")
-        elif value not in (None, _FIXED[name]):
-            raise _invalid(f"in Tailrace, {name} is always {_FIXED[name]}")
+        elif value not in (None, fixed := _config(name, _FIXED[name], _DEFAULT)["value"]):
+            raise _invalid(f"in Tailrace, {name} is always {fixed}")
     return settings
 
 
@@ -118,6 +119,8 @@ async def _alter(call: Call, changes_of: Callable[[Topic, list[Body]], _Changes]
                     "only topics can be altered; give the broker's settings to `tailrace serve`",
                 )
             topic = call.core.topics.get(call.principal, asked["name"], Right.ADMIN)
+            if len({each["name"] for each in asked["configs"]}) < len(asked["configs"]):
+                raise KafkaRefusal(Code.INVALID_REQUEST, "the request names a setting twice")
             settings = native_settings(call.core, changes_of(topic, asked["configs"]))
             await call.core.topics.alter(
                 call.principal, topic.name, None, settings, validate_only=call.body["validate_only"]
@@ -163,11 +166,13 @@ def _configs_of(call: Call, kind: int, name: str) -> list[Body]:
 
 
 def _config(name: str, value: object, source: int) -> Body:
-    if isinstance(value, str):
-        kind, text = _LIST if name == _POLICY else _STRING, value
+    text = "-1" if value is None else str(value)
+    if isinstance(value, bool):
+        kind, text = _BOOLEAN, text.lower()
+    elif isinstance(value, str):
+        kind = _LIST if name == _POLICY else _STRING
     else:
-        kind = _BOOLEAN if isinstance(value, bool) else _LONG
-        text = "-1" if value is None else str(value).lower()
+        kind = _LONG if name.endswith(".ms") or name == "retention.bytes" else _INT
     return {"name": name, "value": text, "source": source, "type": kind, "read_only": True}
 
 
@@ -190,10 +195,12 @@ def _words(value: str) -> set[str]:
 
 
 def _number(name: str, value: str) -> int:
-    try:
-        return int(value)
-    except ValueError:
-        raise _invalid(f"{name}: {value[:100]!r} is not a whole number") from None
+    if not re.fullmatch(r"[+-]?[0-9]{1,19}", value.strip()):
+        raise _invalid(f"{name}: {value[:100]!r} is not a whole number")
+    # Kafka takes any negative retention.bytes as unlimited.
+    if name != "retention.bytes" and int(value) < (least := -1 if name == "retention.ms" else 0):
+        raise _invalid(f"{name} cannot be below {least}")
+    return int(value)
 
 
 def _invalid(message: str) -> Refusal:

@@ -60,6 +60,8 @@ class Coordinator:
             self._registry.check_name(application.instance_id, "group instance")
         if application.session_timeout not in _SESSION_TIMEOUTS:
             raise KafkaRefusal(Code.INVALID_SESSION_TIMEOUT)
+        if not (application.protocol_type and application.protocols):
+            raise KafkaRefusal(Code.INCONSISTENT_GROUP_PROTOCOL)
 
     def offer_id(self, application: Application) -> str:
         prefix = application.instance_id or application.client_id

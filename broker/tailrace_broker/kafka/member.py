@@ -12,7 +12,8 @@ from .consumer_protocol import CONSUMER, subscribed_topics
 
 Answer: TypeAlias = Callable[[Body], None]
 # A member from before a restart is waited for no longer than this. It may have stopped too.
-_RESTORED_SESSION_MS = 8000
+# Clients pause for up to 10 s between attempts to connect.
+_RESTORED_SESSION_MS = 15_000
 # Roughly what each costs before its contents.
 _MEMBER_BYTES, _PROTOCOL_BYTES, _TOPIC_BYTES = 1024, 128, 64
 

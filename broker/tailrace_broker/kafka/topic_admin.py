@@ -24,7 +24,10 @@ async def create_topics(call: Call) -> Body:
     async def create(asked: Body) -> Body:
         call.principal.require(Right.ADMIN, Kind.TOPIC, asked["name"])
         count = _partition_count(call, asked)
-        settings = native_settings(core, {each["name"]: each["value"] for each in asked["configs"]})
+        configs = {each["name"]: each["value"] for each in asked["configs"]}
+        if None in configs.values():
+            raise KafkaRefusal(Code.INVALID_CONFIG, "a new topic's setting cannot be null")
+        settings = native_settings(core, configs)
         info = await core.topics.create(
             call.principal, asked["name"], count, settings, validate_only=validate_only
         )
@@ -59,6 +62,8 @@ async def create_partitions(call: Call) -> Body:
 
 async def delete_topics(call: Call) -> Body:
     async def delete(asked: Body) -> Body:
+        if (asked["name"] is None) == (asked.get("id", NO_TOPIC_ID) == NO_TOPIC_ID):
+            raise KafkaRefusal(Code.INVALID_REQUEST, "give a topic's name or its id, and not both")
         name = topic_by_uuid(call, asked["id"]).name if asked["name"] is None else asked["name"]
         uuid = topic_uuid(call.core, call.core.topics.get(call.principal, name, Right.ADMIN).id)
         await call.core.topics.delete(call.principal, name)
@@ -70,6 +75,8 @@ async def delete_topics(call: Call) -> Body:
 
 async def delete_records(call: Call) -> Body:
     async def delete(partition: Partition, asked: Body) -> Body:
+        if not partition.topic.settings.deletes:
+            raise KafkaRefusal(Code.POLICY_VIOLATION)
         before = partition.high_watermark if asked["offset"] == _HIGH_WATERMARK else asked["offset"]
         if not 0 <= before <= partition.high_watermark:
             raise KafkaRefusal(Code.OFFSET_OUT_OF_RANGE)
