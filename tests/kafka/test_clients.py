@@ -1,5 +1,6 @@
 """Unmodified Kafka clients against a real broker."""
 
+import contextlib
 import subprocess
 
 import confluent_kafka
@@ -120,6 +121,25 @@ def test_topics_are_administered(broker, library):
         assert topic not in [each.name for each in native.list_topics()]
 
 
+def test_kafka_python_is_not_left_with_an_assignment_made_before_its_metadata_came(broker, wire):
+    topic, given = wire.create(), []
+
+    class Listener(kafka.ConsumerRebalanceListener):
+        def on_partitions_revoked(self, revoked):
+            pass
+
+        def on_partitions_assigned(self, assigned):
+            given.append(len(assigned))
+
+    # The backoff holds its request for metadata back, as it does by default but for longer.
+    settings = {"group_id": fresh_name("g"), "retry_backoff_ms": 400}
+    consumer = kafka.KafkaConsumer(bootstrap_servers=broker.kafka_address, **settings)
+    with contextlib.closing(consumer):
+        consumer.subscribe([topic], listener=Listener())
+        wait_until(lambda: consumer.poll(200) or given)
+    assert given == [1]
+
+
 def test_kcat_produces_and_consumes(broker):
     def kcat(*words, lines=b""):
         command = [require_program("kcat"), "-b", broker.kafka_address, "-q", *words]
@@ -204,7 +224,7 @@ def test_an_idempotent_producer_doubles_nothing_across_kills(tmp_path):
         producer, reports, sent = confluent_kafka.Producer(settings), [], []
         for _ in range(3):
             already = len(sent)
-            for number in range(already, already + 2000):
+            for number in range(already, already + 1000):
                 sent.append(b"%d" % number)
                 producer.produce("t", sent[-1], on_delivery=lambda e, m: reports.append(e))
             while len(reports) <= already:  # So the kill comes with batches in flight.

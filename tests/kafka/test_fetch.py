@@ -6,6 +6,7 @@ from kio.schema.errors import ErrorCode as E
 
 import tailrace.sync
 from tailrace_broker.testing import running_broker
+from tests.support.daemon import wait_until
 from tests.support.kafka_batches import batch_of, build_batch, read_batches
 from tests.support.kafka_wire import Wire, fetching, values_of
 
@@ -80,8 +81,28 @@ def test_only_the_first_batch_of_a_reply_may_be_over_the_limits(wire):
         return [len(values_of(each)) for each in reply.responses[0].partitions]
 
     assert counts(max_bytes=0) == counts(partition_max_bytes=10) == [1, 0]
+    assert counts(partition_max_bytes=len(batch_of(bytes(1000)))) == [1, 1]
     assert counts(partition_max_bytes=2500) == [2, 2]
     assert counts(max_bytes=5000) == [3, 1]
+
+
+def test_reading_ahead_changes_no_answer_and_keeps_no_memory(broker, wire):
+    topic = wire.create(2)
+    for number in range(24):
+        wire.produce(topic, batch_of(b"%d" % number), number % 2)
+    before = broker._core.metrics.records_out
+    # In step, then in the other order, then after a seek, then with a partition paused.
+    plan = [{0: at, 1: at} for at in range(4)] + [{1: 4, 0: 4}, {0: 5, 1: 5}, {0: 1, 1: 6}]
+    plan += [{0: 2, 1: 7}, {0: 3, 1: 8}, {0: 4}, {0: 5}, {0: 6}]
+    for offsets in plan:
+        reply = wire.ask("Fetch", **fetching(topic, offsets, partition_max_bytes=100))
+        got = {each.partition_index: values_of(each) for each in reply.responses[0].partitions}
+        assert got == {index: [b"%d" % (2 * at + index)] for index, at in offsets.items()}
+    assert broker._core.metrics.records_out - before == sum(map(len, plan))
+
+    wire.ask("DeleteRecords", topics=[{"name": topic, "partitions": [{"offset": 9}]}])
+    assert wire.fetch(topic, 7, partition_max_bytes=100).error_code == E.offset_out_of_range
+    wait_until(lambda: broker._core.pool.used_bytes == 0, "the buffers to be returned")
 
 
 def test_an_offset_outside_the_log_is_refused_without_a_wait(wire):

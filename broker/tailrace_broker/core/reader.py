@@ -119,7 +119,7 @@ class Reader:
                 lease = await self._pool.lease(results)
             reads = Reads(results, lease)
         if counted:
-            self._count(wants, reads.results)
+            self.count(wants, reads.results)
         return reads
 
     async def offset_for_time(self, partition: Partition, timestamp: int) -> tuple[int, int] | None:
@@ -173,7 +173,7 @@ class Reader:
                 return None
         return Reads(results, Lease.free(_NOTHING))
 
-    def _count(self, wants: Sequence[Want], results: list[Chunk | Refusal]) -> None:
+    def count(self, wants: Sequence[Want], results: list[Chunk | Refusal]) -> None:
         for want, result in zip(wants, results, strict=True):
             if isinstance(result, Chunk) and result.frames:
                 records = sum(frame.header.record_count for frame in result.frames)

@@ -16,6 +16,7 @@ from .codec import Body
 from .coordinator import Coordinator
 from .errors import ABOUT_TOPICS, Code, KafkaRefusal, outcome
 from .inspection import Inspector
+from .read_ahead import ReadAhead
 
 NODE = 0
 #: The part of a handler that waits. It runs in its turn, while later requests are being read.
@@ -33,9 +34,12 @@ class Session:
     coordinator: Coordinator
     inspector: Inspector
     large_conversion: trio.Lock
+    read_ahead: ReadAhead
     principal: Principal | None = None
     sasl_version: int | None = None  # Of the handshake, once there has been one.
     has_logged_in: bool = False
+    software: str | None = None  # The client library, if it has named itself.
+    assignments_sent_back: int = 0
 
     @property
     def address(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import trio
 
 from tailrace_protocol.errors import ProtocolError, Refusal
-from tailrace_protocol.frame import Buffer, Frame
+from tailrace_protocol.frame import HEADER_BYTES, Buffer, Frame
 from tailrace_protocol.records import decode_records
 from tailrace_storage.reading import Chunk, check_position
 
@@ -16,7 +16,7 @@ from ..core.reader import Want
 from .batch import convert_records, unwrap_batch
 from .call import Call, Later, check_epoch, each_partition
 from .codec import Body
-from .errors import Code, outcome
+from .errors import Code, KafkaRefusal, outcome
 
 _MOST_CONVERTED_BYTES = 4 << 20
 _LARGE_FRAME_BYTES, _DECODED_RECORD_BYTES = 4 << 20, 64
@@ -38,8 +38,9 @@ class _Fetch:
         self._call = call
         self._core = call.core
         self._min_bytes: int = call.body["min_bytes"]
-        self._max_bytes: int = max(call.body["max_bytes"], 0)
-        self._conversion_room = min(self._max_bytes, _MOST_CONVERTED_BYTES) or 1
+        self._max_bytes: int = _with_header(call.body["max_bytes"])
+        self._conversion_room = min(self._max_bytes, _MOST_CONVERTED_BYTES)
+        self._partitions: set[Partition] = set()
         self._wants: list[Want] = []
         self._results: list[Body] = []  # One for each want.
         self._waiting = trio.CancelScope(
@@ -50,7 +51,10 @@ class _Fetch:
     async def add(self, partition: Partition, asked: Body) -> Body:
         check_epoch(self._call, asked)
         check_position(partition.log, asked["offset"])
-        self._wants.append(Want(partition, asked["offset"], max(asked["max_bytes"], 0)))
+        if partition in self._partitions:
+            raise KafkaRefusal(Code.INVALID_REQUEST)
+        self._partitions.add(partition)
+        self._wants.append(Want(partition, asked["offset"], _with_header(asked["max_bytes"])))
         self._results.append({})
         return self._results[-1]
 
@@ -124,7 +128,7 @@ class _Fetch:
                 results.append(result)
         if not wants:
             return
-        chunks, lease = await self._core.reader.read_many(wants, self._max_bytes)
+        chunks, lease = await call.session.read_ahead.read(wants, self._max_bytes)
         call.resources.enter_context(lease)
         for want, result, chunk in zip(wants, results, chunks, strict=True):
             if isinstance(chunk, Refusal):
@@ -169,6 +173,11 @@ class _Fetch:
                 if self._conversion_room <= 0:
                     return False
         return True
+
+
+def _with_header(max_bytes: int) -> int:
+    """The core counts a frame's header, which a Kafka client is not sent."""
+    return max(max_bytes, 0) + HEADER_BYTES
 
 
 def _extent(partition: Partition) -> Body:

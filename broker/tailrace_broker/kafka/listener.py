@@ -12,6 +12,7 @@ from .call import Session
 from .connection import Connection
 from .coordinator import Coordinator
 from .inspection import Inspector
+from .read_ahead import ReadAhead
 
 logger = logging.getLogger("tailrace.kafka")
 
@@ -34,7 +35,10 @@ class KafkaListener:
                 logger.info("closing the Kafka connection from %s: %s", peer.address, peer.refusal)
             return
         core = self._core
-        session = Session(core, peer, self._coordinator, self._inspector, self._large_conversion)
+        read_ahead = ReadAhead(core, peer.tasks)
+        session = Session(
+            core, peer, self._coordinator, self._inspector, self._large_conversion, read_ahead
+        )
         core.access.refresh()
         if not core.access.required:
             session.principal = await core.access.authenticate(None, None, session.address)

@@ -14,6 +14,7 @@ TOO_NEW: Body = {"error": Code.UNSUPPORTED_VERSION, "apis": _SERVED}
 
 
 async def api_versions(call: Call) -> Body:
+    call.session.software = call.body["software"]
     return {"apis": _SERVED}
 
 

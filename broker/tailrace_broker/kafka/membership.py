@@ -7,9 +7,10 @@ import trio
 from tailrace_protocol.errors import ErrorCode, Refusal
 
 from ..access import Kind, Right
-from .call import Call, Later
+from .call import Call, Later, Session
 from .classic_group import ClassicGroup, State
 from .codec import Body
+from .consumer_protocol import assigned_partitions
 from .coordinator import now_ms
 from .errors import ABOUT_GROUPS, Code, KafkaRefusal, outcome
 from .member import Application, Member
@@ -17,6 +18,7 @@ from .member import Application, Member
 logger = logging.getLogger("tailrace.kafka")
 
 _FIRST_TO_ASK_FOR_AN_ID = 4  # A version of JoinGroup.
+_METADATA_SECONDS, _MOST_SENT_BACK = 0.1, 20
 
 
 class _Slot:
@@ -75,6 +77,10 @@ async def sync_group(call: Call) -> Body | Later:
         if any(body[field] not in (None, value) for field, value in expected.items()):
             raise KafkaRefusal(Code.INCONSISTENT_GROUP_PROTOCOL)
         assignments = {each["member_id"]: each["assignment"] for each in body["assignments"]}
+        if group.state is State.SYNCING and _is_premature(call.session, member, assignments):
+            call.session.assignments_sent_back += 1
+            await trio.sleep(_METADATA_SECONDS)
+            raise KafkaRefusal(Code.REBALANCE_IN_PROGRESS)
         call.session.coordinator.sync(body["group"], member.id, assignments, slot.fill)
     except Refusal as refusal:
         return _refuse(call, refusal)
@@ -107,6 +113,20 @@ def hear(call: Call) -> tuple[ClassicGroup, Member]:
     body = call.body
     group = call.session.coordinator.get(body["group"])
     return group, group.hear(body["member_id"], body["instance_id"], body["generation"], now_ms())
+
+
+def _is_premature(session: Session, member: Member, assignments: dict[str, bytes]) -> bool:
+    """Whether a leader has assigned nothing, as it has yet to look its topics up.
+
+    kafka-python 3.0 does, if its first join is answered within 100 ms. It rejoins when it knows
+    better, but that rejoin can leave it without partitions for good. So it is asked to try again.
+    """
+    return (
+        session.software == "kafka-python"
+        and session.assignments_sent_back < _MOST_SENT_BACK
+        and bool(assignments and member.application.topics)
+        and not any(map(assigned_partitions, assignments.values()))
+    )
 
 
 async def _leave(call: Call, member_id: str, instance_id: str | None) -> Body:

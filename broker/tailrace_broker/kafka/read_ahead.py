@@ -1,0 +1,81 @@
+"""Reads a consumer's next fetch while it works on the last.
+
+Java's consumer asks for more only when it has used up what it has, so the time that a read takes
+would otherwise be added to its own.
+"""
+
+import trio
+
+from tailrace_storage.reading import Chunk
+
+from ..core import Core
+from ..core.reader import Reads, Want
+
+_KEPT_SECONDS = 0.5
+_MOST_PARTITIONS = 64
+
+
+class _Guess:
+    """One read, which is given back to the pool unless it is taken soon."""
+
+    def __init__(self, wants: list[Want]) -> None:
+        self.wants = wants
+        self.reads: Reads | None = None
+        self.is_read = trio.Event()
+        self.keeping = trio.CancelScope()
+
+    async def run(self, core: Core, max_bytes: int) -> None:
+        try:
+            with self.keeping:
+                self.reads = await core.reader.read_many(self.wants, max_bytes, counted=False)
+                self.is_read.set()
+                await trio.sleep(_KEPT_SECONDS)
+        finally:
+            self.is_read.set()
+            if self.reads:
+                self.reads.lease.release()
+            self.reads = None
+
+    async def take(self, wants: list[Want]) -> Reads | None:
+        """`wants` are those that were guessed, in any order."""
+        await self.is_read.wait()
+        reads, self.reads = self.reads, None
+        if reads is None:
+            return None
+        by_want = dict(zip(self.wants, reads.results, strict=True))
+        return Reads([by_want[want] for want in wants], reads.lease)
+
+
+class ReadAhead:
+    """For one connection, whose fetches come one at a time."""
+
+    def __init__(self, core: Core, tasks: trio.Nursery) -> None:
+        self._core = core
+        self._tasks = tasks
+        self._expected: tuple[set[Want], int] | None = None
+        self._guess: _Guess | None = None
+
+    async def read(self, wants: list[Want], max_bytes: int) -> Reads:
+        """As `Reader.read_many`. It guesses only for a consumer that did as expected last time."""
+        core = self._core
+        is_expected = self._expected == (set(wants), max_bytes)
+        guess, self._guess = self._guess, None
+        reads = None
+        if guess:
+            reads = await guess.take(wants) if is_expected else None
+            guess.keeping.cancel()
+        if reads is None:
+            reads = await core.reader.read_many(wants, max_bytes, counted=False)
+        core.reader.count(wants, reads.results)
+
+        following = [
+            want._replace(offset=chunk.next_offset)
+            for want, chunk in zip(wants, reads.results, strict=True)
+            if isinstance(chunk, Chunk) and chunk.next_offset < chunk.high_watermark
+        ]
+        is_few = 0 < len(following) <= _MOST_PARTITIONS
+        self._expected = (set(following), max_bytes) if is_few else None
+        if is_few and is_expected and 4 * core.pool.used_bytes < core.pool.limit_bytes:
+            self._guess = _Guess(following)
+            self._tasks.start_soon(self._guess.run, core, max_bytes)
+        return reads
