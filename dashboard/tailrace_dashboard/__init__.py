@@ -1,7 +1,6 @@
-"""The dashboard: an HTTP server and a static page that show a broker, read through `Source`."""
+"""The dashboard: an HTTP server and a static page that show a broker, read through `Source`.
 
-from .routes import ROUTES
-from .server import Dashboard, Limits
-from .source import Source, Viewer
+Its HTTP routes are public. Its Python names are the broker's alone, and may change in any release.
+"""
 
-__all__ = ["ROUTES", "Dashboard", "Limits", "Source", "Viewer"]
+__all__: list[str] = []

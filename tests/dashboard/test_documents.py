@@ -14,7 +14,7 @@ import tailrace.sync
 from tailrace_broker.core.commits import COMMITTER
 from tailrace_broker.observatory import logs
 from tailrace_broker.testing import running_broker
-from tailrace_dashboard import ROUTES
+from tailrace_dashboard.routes import ROUTES
 from tailrace_protocol.errors import ErrorCode, Refusal
 from tailrace_protocol.frame import MAGIC, read_header
 from tests.support.daemon import wait_until

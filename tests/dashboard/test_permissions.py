@@ -7,8 +7,7 @@ import trustme
 
 import tailrace.sync
 from tailrace_broker.testing import running_broker
-from tailrace_dashboard import ROUTES
-from tailrace_dashboard.routes import Rule
+from tailrace_dashboard.routes import ROUTES, Rule
 from tests.support.daemon import wait_until
 from tests.support.dashboard import DashboardClient, fill, next_event
 from tests.support.users import PASSWORD, remove_user, set_user

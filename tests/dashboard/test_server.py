@@ -13,8 +13,8 @@ import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailrace_dashboard import Dashboard, Limits
 from tailrace_dashboard.pacing import Pacer
+from tailrace_dashboard.server import Dashboard, Limits
 from tailrace_protocol.errors import ErrorCode, Refusal
 
 

@@ -2,8 +2,8 @@
 
 import trio
 
-from tailrace_dashboard import Dashboard
 from tailrace_dashboard.documents import Health
+from tailrace_dashboard.server import Dashboard
 
 from ..access import SYSTEM
 from ..core import Core
@@ -15,7 +15,7 @@ _READING_SECONDS = 1.0
 
 
 class Observatory:
-    """A `tailrace_dashboard.Source`."""
+    """A `tailrace_dashboard.source.Source`."""
 
     def __init__(self, core: Core) -> None:
         self._core = core

@@ -49,7 +49,7 @@ class Memory:
 
 
 class Viewer:
-    """A `tailrace_dashboard.Viewer`. The core checks the grants, from the principal."""
+    """A `tailrace_dashboard.source.Viewer`. The core checks the grants, from the principal."""
 
     def __init__(self, core: Core, principal: Principal, memory: Memory) -> None:
         self._core = core
