@@ -124,7 +124,10 @@ class RealDisk:
         os.mkdir(path, 0o750)
 
     def remove_folder(self, path: str) -> None:
-        os.rmdir(path)
+        if os.path.islink(path):  # To a folder that was moved to another disk.
+            os.unlink(path)
+        else:
+            os.rmdir(path)
 
     def sync_folder(self, path: str) -> None:
         fd = os.open(path, os.O_RDONLY)

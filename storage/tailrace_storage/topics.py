@@ -118,8 +118,9 @@ class TopicStore:
     def create(self, info: TopicInfo) -> tuple[str, list[PartitionLog]]:
         """Build a topic aside, then rename it into place. No open topic may have its name."""
         disk = self._disk
+        with contextlib.suppress(OSError):  # What cannot be removed is in nobody's way.
+            self.sweep()
         self._volume.reserve.hold()
-        self.sweep()
         taken = {folder.lower() for folder in self._unsettled}
         for name, folder in topic_folders(disk, self._data_dir):
             if name != info.name:
@@ -172,8 +173,9 @@ class TopicStore:
         leftovers = [name for name in self._disk.names(self._root) if name.startswith(_MARK)]
         if leftovers:
             self._disk.sync_folder(self._root)  # Or a crash could bring back half a topic.
-        for name in leftovers:
-            remove_tree(self._disk, f"{self._root}/{name}")
+        for path in (f"{self._root}/{name}" for name in leftovers):
+            if self._disk.is_folder(path):
+                remove_tree(self._disk, path)
 
     def _lay_out(self, folder: str, info: TopicInfo, first: int) -> dict[int, int | None]:
         tags = {

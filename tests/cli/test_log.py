@@ -153,6 +153,12 @@ def test_a_backup_has_the_users_with_their_permissions(log, data, tmp_path):
     assert stat.S_IMODE(copy.stat().st_mode) == 0o600
 
 
+def test_no_backup_is_made_without_the_users(log, data, tmp_path):
+    (data / "users.json").symlink_to(tmp_path / "not mounted")
+    assert "no backup was made" in log("backup", data, tmp_path / "copy", code=1).err
+    assert not list((tmp_path / "copy").iterdir())
+
+
 def test_a_backup_goes_only_to_an_empty_folder_elsewhere(log, data, tmp_path):
     assert "is inside" in log("backup", data, data / "topics/copy", code=1).err
     assert "is not empty" in log("backup", data, tmp_path, code=1).err

@@ -100,6 +100,30 @@ def test_a_creation_that_failed_at_its_last_step_can_be_tried_again():
     assert len(bench.logs("new")) == 3
 
 
+def test_a_topic_that_is_linked_to_another_disk_is_served_and_deleted(tmp_path):
+    bench = Bench(path=str(tmp_path / "data"), disk=RealDisk())
+    bench.fill(3)
+    bench.stop()
+    topics = tmp_path / "data/topics"
+    (topics / "t").symlink_to((topics / "t").rename(tmp_path / "elsewhere"))
+    (topics / "~notes").write_text("not ours")
+    bench.start()
+    assert read_log(bench.log) == (filled(0, 3), [])
+    bench.log.close()
+    bench.folder.store.delete(str(topics / "t"))
+    bench.create("next")
+    bench.folder.close()
+    assert {path.name for path in topics.iterdir()} == {"next", "~notes"}
+    assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_deleted_topic_that_cannot_be_removed_does_not_stop_a_new_one():
+    bench = Bench()
+    bench.folder.store.delete("/data/topics/t")
+    bench.disk.fails = lambda operation, path: operation == "remove"
+    assert append(bench.create("next")[0], b"v") == 0
+
+
 def grow_until(bench, is_last_call):
     folder, info, _ = bench.folder.topics[0]
     bench.disk.crashes = is_last_call

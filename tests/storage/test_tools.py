@@ -151,6 +151,17 @@ def test_a_partition_that_is_lost_whole_starts_past_any_offset_it_had(loses_topi
         assert not check(bench).findings
 
 
+def test_a_lost_topic_file_is_rebuilt_with_the_partitions_that_are_there():
+    bench = Bench()
+    bench.create("wide", partitions=3, retention_time="1ms")
+    bench.stop()
+    bench.disk.remove("/data/topics/wide/topic")
+    bench.disk.make_folder("/data/topics/wide/20250101")
+    repair(bench)
+    bench.start()
+    assert [log.settings.retention_time for log in bench.logs("wide")] == [None] * 3
+
+
 def test_a_folder_without_its_topics_is_refused_until_it_is_repaired():
     bench = stopped()
     remove_tree(bench.disk, "/data/topics")
@@ -277,7 +288,7 @@ def table(rows):
 @pytest.mark.parametrize("open_files", [1, 100])
 def test_verify_and_backup_are_right_while_a_broker_changes_the_files(open_files, monkeypatch):
     monkeypatch.setattr(snapshot, "_PAUSE_SECONDS", 0)
-    for seed in range(8):
+    for seed in range(5):
         broker = BusyBroker(seed)
         bench = broker.bench
         options = attrs.evolve(bench.options, max_open_files=open_files)

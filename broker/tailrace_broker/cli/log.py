@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import CommandError
+from .errors import CommandError, describe_os_error
 from .parser import Subparsers, whole_number
 from .progress import Progress
 from .reports import confirm, print_json
@@ -247,8 +247,13 @@ def _repair(args: argparse.Namespace) -> int:
         if args.dry_run:
             return 0
         trio.run(confirm, args, f"change {folder} as listed")
-        with _progress("repairing") as on_progress:
-            repair.run(on_progress)
+        try:
+            with _progress("repairing") as on_progress:
+                repair.run(on_progress)
+        except OSError as error:
+            raise CommandError(
+                f"the repair stopped: {describe_os_error(error)}; mend that, and repair again"
+            ) from None
         report = _check(folder)
     if report.damage:
         _print_findings(report)
@@ -284,8 +289,13 @@ def _backup(args: argparse.Namespace) -> int:
     from tailrace_storage.tools.backup import back_up
 
     source, destination = args.folder, args.destination
-    with _progress("copying") as on_progress:
-        back_up(source, destination, _options(), on_progress, lambda: _copy_users(args))
+    try:
+        with _progress("copying") as on_progress:
+            back_up(source, destination, _options(), on_progress, lambda: _copy_users(args))
+    except OSError as error:
+        raise CommandError(
+            f"no backup was made in {destination}: {describe_os_error(error)}"
+        ) from None
     report = _check(destination)
     if report.damage:
         _print_findings(report)

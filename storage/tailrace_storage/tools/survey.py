@@ -1,6 +1,7 @@
 """Finds the topics of a data folder, those whose topic file is lost included."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
@@ -15,6 +16,7 @@ from ..topics import TOPICS_NAME, TopicInfo, read_topic, topic_folders
 from .snapshot import SalvagingFile, live_segments
 
 NO_TOPIC_ID = 0
+_PARTITION = re.compile("0|[1-9][0-9]{0,4}")  # Not a folder that someone named by its date.
 
 # Called with what is being worked on, the bytes done, and about how many there are.
 Progress: TypeAlias = Callable[[str, int, int], None]
@@ -71,7 +73,7 @@ def find_topic(disk: Disk, name: str, folder: str) -> FoundTopic | None:
     except DamagedFile as error:
         problem = error
     try:
-        indexes = [int(entry) for entry in disk.names(folder) if entry.isdecimal()]
+        indexes = [int(entry) for entry in disk.names(folder) if _PARTITION.fullmatch(entry)]
     except FileNotFoundError:
         return None
     ids = Counter(id_ for index in indexes for id_ in _topic_ids(disk, f"{folder}/{index}"))
