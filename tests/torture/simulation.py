@@ -28,6 +28,8 @@ POWER_CUTS_A_SEED = 20
 DATA_DIR = "/simulated/data"  # On the faulty disk, and not on the real one.
 SETTINGS = Settings(data_dir=Path(DATA_DIR), max_open_files=4)
 READS = ("read", "size", "names")
+# Parts of the paths in changes that are rare: compaction, retention, and topics coming and going.
+RARE_PATHS = (".swap", ".rewrite", "checkpoint.tmp", "~new", "~gone", "topic.tmp")
 
 
 class InlineWorkers(Workers):
@@ -115,7 +117,7 @@ class Simulation:
         self._has_failed_sync = False
         if is_last:
             return
-        self._arm(most_calls=self._random.choice((30, 100, 400)))
+        self._arm(most_calls=self._random.choice((30, 100, 500)))
         async with trio.open_nursery() as nursery:
             for name, task in supervised_tasks(core, {}).items():
                 nursery.start_soon(task, name=name)  # Unsupervised, so that no fault is hidden.
@@ -136,8 +138,12 @@ class Simulation:
         # A cut in a read is the same as one in the next call, so reads seldom count.
         counts_reads = generator.random() < 0.1
 
+        aim = generator.choice(RARE_PATHS) if generator.random() < 0.4 else None
+
         def crashes(operation, path):
-            nonlocal calls_left
+            nonlocal calls_left, aim
+            if aim and aim in path and self._phase != "recovery":
+                calls_left, aim = generator.randrange(16), None
             calls_left -= counts_reads or operation not in READS
             return calls_left < 0
 

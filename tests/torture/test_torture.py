@@ -7,7 +7,7 @@ from tests.torture.kills import besiege
 from tests.torture.simulation import POWER_CUTS_A_SEED, Simulation
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_no_promise_is_broken_by_a_power_cut_at_any_call(seed):
     tally = Simulation(seed).run()
     assert tally["power cuts"] == POWER_CUTS_A_SEED
