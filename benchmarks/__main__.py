@@ -135,8 +135,9 @@ if __name__ == "__main__":
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:
-        sys.exit(main())
-    except PeerError as error:
-        sys.exit(f"benchmarks: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+        code: int | str = main()
+    except* PeerError as errors:
+        code = f"benchmarks: {errors.exceptions[0]}"
+    except* KeyboardInterrupt:
+        code = 130
+    sys.exit(code)

@@ -47,7 +47,7 @@ class KafkaDriver(Driver):
         topic = NewTopic(load.topic, load.partitions, 1, config=self._topic_config)
         admin.create_topics([topic])[load.topic].result(TIMEOUT_SECONDS)
         self._created.append(load.topic)
-        deadline = time.monotonic() + TIMEOUT_SECONDS
+        deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
         while True:  # Kafka answers before the partitions' logs exist.
             try:
                 self._count(admin, load)
@@ -55,7 +55,7 @@ class KafkaDriver(Driver):
             except KafkaException:
                 if time.monotonic() > deadline:
                     raise
-                time.sleep(0.01)
+                time.sleep(0.01 + load.partitions / 2000)  # Asking slows the creation.
 
     def delete_created(self) -> None:
         admin = AdminClient(self._common)

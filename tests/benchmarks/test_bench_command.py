@@ -3,9 +3,10 @@
 import json
 
 import pytest
-import tailrace.sync
 
+import tailrace.sync
 from tailrace_broker.cli import main
+from tailrace_broker.cli.bench_measures import schedule_rate
 from tests.support.daemon import run_tailrace
 
 WORK = ["send", "send_batch", "consume records", "consume batches"]
@@ -50,3 +51,8 @@ def test_a_mistake_gets_one_line(words, cause, capsys):
     assert main(["bench", *words]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize(("record_bytes", "rate"), [(1, 1000), (10_000, 1000), (1 << 20, 9)])
+def test_large_records_are_scheduled_no_faster_than_a_disk_takes_them(record_bytes, rate):
+    assert schedule_rate(record_bytes) == rate

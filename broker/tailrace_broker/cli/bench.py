@@ -16,7 +16,7 @@ from .connection import add_connection_options, run_connected
 from .errors import CommandError, UsageError
 from .parser import Subparsers
 from .progress import Progress
-from .terminal import print_table
+from .terminal import counted, print_table
 
 if TYPE_CHECKING:
     from tailrace import Client
@@ -154,17 +154,16 @@ def _report(measures: list["Measure"], record_bytes: int, disk: float | None) ->
 
 
 def _print(report: dict[str, Any]) -> None:
-    from .bench_measures import SCHEDULE_RATE
+    from .bench_measures import schedule_rate
 
     formats = (",.0f", ",.1f", ".2f", ".2f")
     print_table(
         ("WORK", "RECORDS/S", "MB/S", "P50 MS", "P99 MS"),
         ((work, *map(format, row.values(), formats)) for work, row in report["results"].items()),
     )
-    print(
-        f"\nValues of {report['record_bytes']:,} bytes on one partition, with every write synced."
-    )
-    print(f"Rates are at full speed. Latency is at {SCHEDULE_RATE:,} calls a second, until the")
+    size, rate = counted(report["record_bytes"], "byte"), schedule_rate(report["record_bytes"])
+    print(f"\nValues of {size} on one partition, with every write synced.")
+    print(f"Rates are at full speed. Latency is at {rate:,} calls a second, until the")
     print("acknowledgement when sending, and from the send when consuming.")
     if disk := report["disk_mb_per_second"]:
         share = report["results"]["send_batch"]["mb_per_second"] / disk

@@ -16,11 +16,11 @@ import tailrace
 
 from .errors import CommandError
 
-SCHEDULE_RATE = 1000
 _DISK_BLOCK_BYTES = 4 << 20  # About what one producer has in flight.
 _CHUNK_BYTES = 1 << 20
 _CHUNK_RECORDS = 10_000
-_SCHEDULED_BATCH_BYTES = 10_000
+_SCHEDULED_BATCH_RECORDS = 100
+_SCHEDULED_BYTES_A_SECOND = 10_000_000
 _TIMER_SECONDS = 0.001  # Trio's timers fire up to this late, which is not the broker's doing.
 _PATIENCE_SECONDS = 60
 
@@ -36,6 +36,11 @@ class Measure(NamedTuple):
 def percentile(samples: Sequence[float], percent: float) -> float:
     """By nearest rank, so that the result is a value that was observed."""
     return sorted(samples)[max(0, math.ceil(len(samples) * percent / 100) - 1)]
+
+
+def schedule_rate(record_bytes: int) -> int:
+    """Calls a second when latency is measured: few enough that no queue builds up."""
+    return min(1000, _SCHEDULED_BYTES_A_SECOND // record_bytes)
 
 
 def disk_limit(folder: Path, seconds: float) -> float:
@@ -132,8 +137,10 @@ class Bench:
 
     async def _on_schedule(self, topic: str, batched: bool) -> tuple[list[float], list[float]]:
         """How long after it was due each call was acknowledged, and its last record was read."""
-        calls = max(1, round(self._seconds * SCHEDULE_RATE))
-        each = max(1, _SCHEDULED_BATCH_BYTES // self._record_bytes) if batched else 1
+        rate = schedule_rate(self._record_bytes)
+        calls = max(1, round(self._seconds * rate))
+        fitting = _SCHEDULED_BYTES_A_SECOND // (rate * self._record_bytes)
+        each = min(_SCHEDULED_BATCH_RECORDS, fitting) if batched else 1
         values = self._chunk[:each]
         due: list[float] = []
         acknowledged: list[float] = []
@@ -167,7 +174,7 @@ class Bench:
             await primed.wait()
             first = trio.current_time()
             for number in range(calls):
-                moment = first + number / SCHEDULE_RATE
+                moment = first + number / rate
                 await trio.sleep_until(moment)
                 due.append(min(trio.current_time(), moment + _TIMER_SECONDS))
                 if batched:
@@ -178,7 +185,7 @@ class Bench:
                     nursery.start_soon(note, (await producer.send(topic, values[0])).wait, due[-1])
         if len(received) < calls:
             raise CommandError(
-                f"the broker cannot keep up with {SCHEDULE_RATE} calls a second; "
-                "try a smaller --record-bytes"
+                f"the broker cannot keep up with {rate} calls a second; "
+                "check its log and the machine's load"
             )
         return acknowledged, received
