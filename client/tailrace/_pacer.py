@@ -34,9 +34,12 @@ class Pacer:
     def count(self, records: int) -> None:
         self._records += records
 
-    def emptied(self, batches: int, now: float) -> None:
-        """Note that everything queued has gone, in so many batches."""
+    def emptied(self, batches: int, began: float, now: float) -> None:
+        """Note that everything queued has gone, in so many batches, between `began` and `now`.
+
+        That time is left out of the rate, or the cost of tiny batches would hide the stream.
+        """
         self._hold = 0
-        if self._records >= max(_STREAM_RECORDS, _STREAM_RATE * (now - self._sent_at)):
+        if self._records >= max(_STREAM_RECORDS, _STREAM_RATE * (began - self._sent_at)):
             self._hold = min(_HOLD + _HOLD_PER_BATCH * batches, _LONGEST_HOLD)
         self._sent_at, self._records = now, 0

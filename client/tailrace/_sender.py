@@ -219,11 +219,11 @@ class Sender:
             else:
                 reason = "the topic was created again with fewer partitions"
                 self._fail_all(reason, lane.topic, len(leaders))
-        partial = self._may_send_partial()
+        partial, began = self._may_send_partial(), time.monotonic()
         for leader, own in by_leader.items():
             self._dispatch(await self._connect(leader), own, partial)
         if partial and lanes:
-            self._pacer.emptied(len(lanes), time.monotonic())
+            self._pacer.emptied(len(lanes), began, time.monotonic())
             urgency = self._accumulator.urgency
             was_wanted, urgency.wanted = urgency.wanted, False
             if was_wanted and self._accumulator.lanes(partial=True):

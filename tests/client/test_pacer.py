@@ -5,9 +5,9 @@ from tailrace._pacer import Pacer
 
 def after_sending(records, batches, seconds):
     pacer = Pacer()
-    pacer.emptied(1, now=100)
+    pacer.emptied(1, began=100, now=100)
     pacer.count(records)
-    pacer.emptied(batches, now=100 + seconds)
+    pacer.emptied(batches, began=100 + seconds, now=100 + seconds)
     return pacer
 
 
@@ -25,3 +25,10 @@ def test_a_stream_is_held_for_longer_the_more_partitions_it_has_but_not_without_
 def test_a_lull_ends_the_hold_early():
     pacer = after_sending(1000, 100, 0.001)
     assert pacer.holds_until(last_send=100.001) < pacer.holds_until(last_send=100.2)
+
+
+def test_a_stream_is_not_hidden_by_the_time_that_its_tiny_batches_took():
+    pacer = after_sending(1, 1, 0)
+    pacer.count(700)
+    pacer.emptied(500, began=100.001, now=100.2)
+    assert pacer.holds_until(last_send=100.2) > 100.2
