@@ -69,10 +69,12 @@ class TailraceDriver(Driver):
                 await producer.send_and_wait(load.topic, chunk.values[0])
 
         async def run() -> None:
-            async with self.connect() as client, AsyncExitStack() as stack:
-                made = [
-                    await stack.enter_async_context(client.producer()) for _ in range(producers)
+            async with AsyncExitStack() as stack:
+                # A client each, as one client's producers would share a connection.
+                clients = [
+                    await stack.enter_async_context(self.connect()) for _ in range(producers)
                 ]
+                made = [await stack.enter_async_context(client.producer()) for client in clients]
                 for lap in laps:
                     async with trio.open_nursery() as nursery:
                         for producer in made:
