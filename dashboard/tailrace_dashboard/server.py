@@ -3,7 +3,7 @@
 import contextlib
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import cache, partial
 from http import HTTPStatus
 from typing import TypeAlias
@@ -175,13 +175,11 @@ class Dashboard:
             if route.live:
                 await self._stream(connection, sign_in, route, parameters)
                 return
-            with self._deadline():
-                async with self._readers:
-                    content_type, body = _JSON, _json(await route.read(viewer, parameters))
+            async with self._turn_to_read():
+                content_type, body = _JSON, _json(await route.read(viewer, parameters))
         else:
-            with self._deadline():
-                async with self._readers:
-                    body = await prometheus.render(await viewer.metrics())
+            async with self._turn_to_read():
+                body = await prometheus.render(await viewer.metrics())
             content_type = prometheus.CONTENT_TYPE
         with self._holding(body):
             await connection.respond(HTTPStatus.OK, content_type, body)
@@ -197,7 +195,7 @@ class Dashboard:
                 return _event("status", await viewer.status()) + _event("document", document)
 
         # The first is not paced, so that a view opens at once and a refusal has its status code.
-        async with self._readers:
+        async with self._turn_to_read():
             events = await read_events()
         with self._holding(events):
             # The second header keeps nginx from holding events back.
@@ -242,6 +240,12 @@ class Dashboard:
             yield
             return
         raise Refusal(ErrorCode.BUSY, "the broker took too long to answer; try again")
+
+    @contextlib.asynccontextmanager
+    async def _turn_to_read(self) -> AsyncIterator[None]:
+        with self._deadline():
+            async with self._readers:
+                yield
 
     @contextlib.contextmanager
     def _holding(self, body: bytes) -> Iterator[None]:

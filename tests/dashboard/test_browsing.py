@@ -123,9 +123,12 @@ def test_kafka_batches_are_browsed_and_a_malformed_one_is_stepped_over(broker, w
         topic = wire.create()
         for batch in (good, altered(batch_of(b"a", b"b"), inside=b"\x7f" * 20), good):
             wire.produce(topic, batch)
+    refusal = web.api("message", 500, topic=topic, partition=0, offset=1)
+    assert refusal["code"] == "OFFSETS_DAMAGED" and "offsets 1 to 2" in refusal["message"]
+    assert web.api("topic", topic=topic)["summary"]["health"] == "degraded"
     page = web.api("messages", topic=topic, search="V")
     assert places(page["messages"]) == [(0, 3), (0, 0)]
-    assert "offsets 1 to 2" in page["notes"][0]
+    assert page["notes"] == [refusal["message"]]
     record = web.api("message", topic=topic, partition=0, offset=3)
     assert (record["timestamp"], record["key"]["text"]) == (2**62 + 1, "k")
     assert record["headers"][0]["value"]["text"] == "1"

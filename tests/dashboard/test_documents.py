@@ -23,6 +23,15 @@ from tests.support.dashboard import DashboardClient, fill, next_event
 SMALL = {"segment_bytes": "12kB", "index_bytes": "3kB"}
 
 
+@pytest.fixture(scope="module")
+def trimmed(client):
+    """A topic of one partition that holds offsets 5 to 9."""
+    client.create_topic("trimmed", partitions=1)
+    fill(client, "trimmed", batches=1)
+    client.delete_records("trimmed", 0, before=5)
+    return "trimmed"
+
+
 def samples_of(web):
     families = text_string_to_metric_families(web.get("/metrics").text)
     return {
@@ -94,11 +103,8 @@ def test_the_oldest_of_very_many_segments_are_one_run(broker, client, web, name,
         ("messages", {"search": "x" * 300}, 400, "256 bytes"),
     ],
 )
-def test_a_mistaken_question_is_told_why(client, web, name, route, parameters, status, words):
-    client.create_topic(name, partitions=1)
-    fill(client, name, batches=1)
-    client.delete_records(name, 0, before=5)
-    assert words in web.api(route, status, **{"topic": name} | parameters)["message"]
+def test_a_mistaken_question_is_told_why(web, trimmed, route, parameters, status, words):
+    assert words in web.api(route, status, **{"topic": trimmed} | parameters)["message"]
 
 
 def test_no_commit_is_not_a_lag_of_zero(client, web, name):
@@ -124,9 +130,10 @@ def test_events_follow_the_log_and_end_when_the_topic_goes(client, web, name):
         assert next_event(stream, "status")["health"] == "ok"
         assert next_event(stream, "document")["summary"]["rates"] is None
         fill(client, name, batches=2)
-        while (summary := next_event(stream, "document")["summary"])["offsets"] < 20:
-            pass
-        assert summary["rates"]["records_in"] > 0
+        summaries = (next_event(stream, "document")["summary"] for _ in range(100))
+        assert any(
+            s["offsets"] == 20 and s["rates"] and s["rates"]["records_in"] for s in summaries
+        )
         client.delete_topic(name)
         assert next_event(stream, "refusal")["error"]["code"] == "UNKNOWN_TOPIC"
 

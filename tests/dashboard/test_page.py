@@ -12,8 +12,10 @@ import tailrace.sync
 from tailrace_broker.access import SYSTEM
 from tailrace_broker.testing import running_broker
 from tailrace_storage.commits import StoredCommit
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, wait_until
 from tests.support.dashboard import fill
+from tests.support.kafka_batches import build_batch
+from tests.support.kafka_wire import Wire
 from tests.support.programs import require_program
 from tests.support.users import PASSWORD, set_user
 
@@ -22,29 +24,31 @@ MARKUP = '<img src=x onerror="alert(1)"></td><script>alert(2)</script>&amp;'
 
 
 @pytest.fixture(scope="module")
-def browser():
+def complaints():
+    """Whatever is left in this list at the end of a test fails it."""
+    return []
+
+
+@pytest.fixture(scope="module")
+def tab(complaints):
     path = require_program("chromium", "chromium-browser", "google-chrome")
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=path) as browser,
     ):
-        yield browser
+        tab = browser.new_page(timezone_id="UTC")
+        tab.on("console", lambda message: complaints.append(message.text))
+        tab.on("pageerror", lambda error: complaints.append(error.stack))
+        tab.on("dialog", lambda dialog: complaints.append(dialog.message))
+        yield tab
 
 
 @pytest.fixture
-def complaints():
-    """Whatever is left in this list at the end fails the test."""
-    return []
-
-
-@pytest.fixture
-def page(browser, complaints):
-    with browser.new_context(viewport={"width": 1280, "height": 720}, timezone_id="UTC") as context:
-        page = context.new_page()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(error.stack))
-        page.on("dialog", lambda dialog: complaints.append(dialog.message))
-        yield page
+def page(tab, complaints):
+    complaints.clear()
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    yield tab
+    tab.goto("about:blank")
     assert complaints == []
 
 
@@ -87,7 +91,7 @@ def test_produced_records_move_the_visualizer_and_the_lag(page, broker, client, 
 def test_a_lookup_works_by_keyboard_and_has_a_url(page, broker, client, name):
     settings = {"segment_bytes": "12kB", "index_records": "40"}
     client.create_topic(name, partitions=1, settings=settings)
-    fill(client, name, batches=25)
+    fill(client, name, batches=21)
     visit(page, broker, "topics")
 
     def tab_to(locator):
@@ -113,6 +117,17 @@ def test_a_lookup_works_by_keyboard_and_has_a_url(page, broker, client, name):
     expect(page.locator(".tall .marked td").first).to_have_text("140")
     page.get_by_role("link", name="Show the record").press("Enter")
     expect(offsets(page).first).to_have_text("165")
+
+
+def test_a_lookup_shows_its_floor_entry_within_the_whole_index(page, broker, client, name):
+    client.create_topic(name, partitions=1, settings={"index_records": "10"})
+    fill(client, name, batches=16)
+    page.set_viewport_size({"width": 1280, "height": 1400})
+    visit(page, broker, f"topics/{name}/partitions/0?offset=125")
+    floor = page.locator(".tall .marked")
+    expect(floor.locator("td").first).to_have_text("120")
+    expect(floor).to_be_in_viewport(ratio=0.9)
+    assert page.locator(".ticks i").count() == page.locator(".tall tbody tr").count() == 15
 
 
 def test_messages_are_paged_searched_and_followed(page, broker, client, name):
@@ -146,20 +161,41 @@ def test_messages_are_paged_searched_and_followed(page, broker, client, name):
 def test_a_value_is_shown_exactly_as_json_text_and_hex(page, broker, client, name):
     value = '{"id":9223372036854775807,"x":[1.10,{}],"s":"a\\"{,","pad":"%s"}' % ("é" * 600)
     with client.producer() as producer:
-        producer.send(name, value.encode(), key=b"\xff\x00", headers=[("gone", None)])
+        producer.send(name, value.encode(), key=b"\xff\x00", headers=[("gone\u202e", None)])
     visit(page, broker, f"topics/{name}/messages")
+    held = []
+    page.route(re.compile(r"/api/v1/message\?"), lambda route: held.append(route), times=1)
     offsets(page).press("Enter")
+    expect(page.locator(".record")).to_contain_text("only the start is shown")
+    assert "too large" not in page.locator(".record").inner_text(), "the rest is on its way"
+    wait_until(lambda: page.title() and held)  # Playwright runs handlers only during a call.
+    held[0].continue_()
     shown, key = page.locator(".content").first, page.locator(".content").last
     expect(shown).to_contain_text('"id": 9223372036854775807,')
     assert "1.10" in shown.inner_text()
     assert json.loads(shown.inner_text()) == json.loads(value)
     expect(key).to_contain_text("ff 00")
-    expect(page.locator(".headers")).to_have_text("gonenull")
+    expect(page.locator(".headers")).to_have_text(r"gone\u202enull")
     formats = page.get_by_role("group", name="Value format")
     formats.get_by_text("Text").click()
     expect(shown).to_have_text(value)
     formats.get_by_text("Hex").click()
     expect(shown).to_contain_text("7b 22 69 64 22")
+
+
+def test_64_bit_timestamps_and_commits_are_shown_exactly(page, broker, client, name):
+    greatest = 2**63 - 1
+    client.create_topic(name, partitions=1)
+    with Wire(broker.kafka_address) as wire:
+        wire.produce(name, build_batch([(greatest, None, b"late", [])]))
+        wire.commit(name, greatest, name)
+    for path, text in (
+        (f"topics/{name}/messages", str(greatest)),
+        (f"topics/{name}/partitions/0", f"{greatest:,}"),
+        (f"groups/{name}", f"{greatest:,}"),
+    ):
+        visit(page, broker, path)
+        expect(page.get_by_role("cell", name=text)).to_be_visible()
 
 
 def test_markup_shows_as_text_wherever_it_comes_from(page, broker, client, name):
@@ -276,6 +312,9 @@ def test_every_view_fits_a_phone_and_asks_only_its_own_host(page, broker, client
     for path in ("", "topics", topic, *tabs, "groups", f"groups/{name}", "no/such/page"):
         visit(page, broker, path)
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
+    visit(page, broker, tabs[0])
+    offsets(page).first.click()
+    expect(page.locator(".record")).to_contain_text("Partition 0, offset 9")
     assert all(url.startswith(f"http://{broker.dashboard_address}/") for url in urls)
 
 

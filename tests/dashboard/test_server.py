@@ -190,10 +190,18 @@ async def test_a_fault_in_the_source_is_logged_and_not_shown(caplog):
     assert "private detail" in caplog.text
 
 
-async def test_a_source_that_hangs_gets_a_deadline(autojump_clock):
+@pytest.mark.parametrize("target", ["/api/v1/topics", "/api/v1/events/topics"])
+async def test_a_source_that_hangs_gets_a_deadline_that_covers_the_wait_for_a_turn(
+    autojump_clock, target
+):
     broker = Broker()
     broker.topics = trio.sleep_forever
-    assert status_of(await exchange(request(), broker)) == 503
+    async with serving(broker, readers=1, timeout=15) as (_, connect):
+        streams = [connect() for _ in range(3)]
+        for stream in streams:
+            await stream.send_all(request(target))
+        assert [status_of(await stream.receive_some()) for stream in streams] == [503] * 3
+        assert trio.current_time() == 15
 
 
 async def test_a_trickled_request_is_cut_off_at_the_deadline(autojump_clock):

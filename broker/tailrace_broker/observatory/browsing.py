@@ -32,7 +32,7 @@ async def read_message(core: Core, partition: Partition, offset: int) -> Message
     check_position(partition.log, offset)
     with await core.reader.read(partition, offset, 1, counted=False) as read:
         for frame in read.frames:
-            records = await core.reader.records(frame)
+            records = await _decode(core, partition, frame)
             if offset in records.offsets:
                 return excerpt(partition.index, records, records.offsets.index(offset), WHOLE)
     if offset >= partition.high_watermark:
@@ -158,21 +158,21 @@ class _Scan:
             for frame in read.frames:
                 if frame.header.base_offset >= high or (len(found) >= wanted and not backward):
                     break
-                if records := await self._decode(frame):
+                if records := await self._open(frame):
                     matches = await self._matches(records, low, high)
                     matches = matches[-wanted:] if backward else matches[: wanted - len(found)]
                     found += (excerpt(self.partition.index, records, at, BRIEF) for at in matches)
                     del found[:-wanted]
             return low, min(high, read.next_offset), found
 
-    async def _decode(self, frame: Frame) -> Records | None:
+    async def _open(self, frame: Frame) -> Records | None:
         header = frame.header
         self._allowance -= _FRAME_COST + _RECORD_COST * header.record_count
         self._allowance -= max(header.body_bytes, header.uncompressed_bytes)
         try:
-            return await self._core.reader.records(frame)
-        except ProtocolError as error:
-            self.notes[self._core.reader.malformed(self.partition, frame, error).message] = None
+            return await _decode(self._core, self.partition, frame)
+        except Refusal as refusal:
+            self.notes[refusal.message] = None
             return None
 
     async def _matches(self, records: Records, low: int, high: int) -> Sequence[int]:
@@ -199,6 +199,13 @@ class _Scan:
         for name, value in records.headers[at]:
             parts += (name.encode("utf-8", "surrogateescape"), value)
         return any(self._needle in part.lower() for part in parts if part)
+
+
+async def _decode(core: Core, partition: Partition, frame: Frame) -> Records:
+    try:
+        return await core.reader.records(frame)
+    except ProtocolError as error:
+        raise core.reader.malformed(partition, frame, error) from None
 
 
 def _at(cursor: Sequence[int], place: int) -> int:

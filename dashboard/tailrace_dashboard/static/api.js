@@ -30,14 +30,18 @@ async function request(path, signal) {
   throw new Refusal((await response.json()).error);
 }
 
-// A producer may give a record any 64-bit timestamp, and a double would round it.
-function exactTimestamps(key, value, context) {
-  return key === "timestamp" && !Number.isSafeInteger(value) ? (context?.source ?? value) : value;
+// Clients choose timestamps and commits, up to 64 bits. One that a double would round stays text.
+function exactly(_, value, context) {
+  const isRounded = Number.isInteger(value) && !Number.isSafeInteger(value);
+  return isRounded ? (context?.source ?? value) : value;
 }
+
+// A reviver is slow, and few documents need one.
+const parse = (text) => JSON.parse(text, /\d{16}/.test(text) ? exactly : undefined);
 
 export async function get(name, parameters, signal) {
   const response = await request(name + query(parameters), signal);
-  return JSON.parse(await response.text(), exactTimestamps);
+  return parse(await response.text());
 }
 
 /** Starts a request and returns a holder, whose `value` or `error` is set before `redraw`. */
@@ -89,7 +93,7 @@ async function* events(response, heard) {
     pending = blocks.pop();
     for (const block of blocks) {
       const match = /^event: (\w+)\ndata: (.*)$/s.exec(block);
-      if (match) yield [match[1], JSON.parse(match[2])];
+      if (match) yield [match[1], parse(match[2])];
     }
   }
 }

@@ -11,7 +11,8 @@ const JSON_TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\]
 const INVISIBLE = /[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 
 const hex = (number, width = 2) => number.toString(16).padStart(width, "0");
-const visible = (text) => text.replace(INVISIBLE, (found) => `\\u${hex(found.charCodeAt(0), 4)}`);
+export const visible = (text) =>
+  text.replace(INVISIBLE, (found) => `\\u${hex(found.charCodeAt(0), 4)}`);
 
 function bytesOf({ text, base64 }) {
   if (text !== undefined) return new TextEncoder().encode(text);

@@ -1,9 +1,9 @@
 // One record opened in full. `opened` holds the forms chosen, and the whole record if it was cut.
 
 import { h } from "../dom.js";
-import { bytes, moment } from "../format.js";
+import { bytes, count, moment } from "../format.js";
 import { badge, errorNotice, muted } from "./blocks.js";
-import { formsOf, inBrief, inFull } from "./content.js";
+import { formsOf, inBrief, inFull, visible } from "./content.js";
 
 function contentPanel(label, content, opened, redraw) {
   if (!content?.size) return h("div.part", h("h3", label), h("p", inBrief(content)));
@@ -52,17 +52,22 @@ export function recordPanel(brief, opened, redraw) {
         h(
           "dl.headers",
           record.headers.map(({ name, value }) => [
-            h("dt", h("code", name)),
+            h("dt", h("code", visible(name))),
             h("dd", inBrief(value)),
           ]),
         ),
-        record.truncated &&
+        opened.whole?.value?.truncated &&
           h("p.muted", "This record is too large to show whole; tailrace consume reads all of it."),
       ),
       h(
         "div.part",
         h("h3", "Timestamp"),
         h("p", moment(record.timestamp), " ", h("code.muted", record.timestamp)),
+      ),
+      h(
+        "div.part",
+        h("h3", "Position"),
+        h("p", `Partition ${record.partition}, offset ${count(record.offset)}`),
       ),
     ),
   );

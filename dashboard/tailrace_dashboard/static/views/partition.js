@@ -126,6 +126,15 @@ function segmentPanel(detail, { now, floor, first, go }) {
   ];
 }
 
+// Scrolls the list alone: scrollIntoView would move the page too.
+function revealFloor() {
+  const list = document.querySelector(".tall");
+  const row = list?.querySelector(".marked");
+  if (!row) return;
+  const [outer, inner] = [list, row].map((each) => each.getBoundingClientRect());
+  list.scrollTop += inner.top - outer.top - outer.height / 2;
+}
+
 function groupsCard({ groups, group_count }, names) {
   const columns = [
     {
@@ -161,9 +170,10 @@ export function partitionView(page, topic, number) {
   // Fetches the open segment again only when it, or its size, has changed.
   function refresh(partition) {
     const at = opened(partition);
-    // A lookup opens the index where its floor entry is in view.
-    if (at !== detail.at) detail.first = Math.max(0, (lookup.value?.floor_number ?? 0) - 3);
-    detail.at = at;
+    // A lookup opens the page of the index that has its floor entry.
+    const floorPage = Math.floor((lookup.value?.floor_number ?? 0) / PAGE_ENTRIES);
+    if (at !== detail.at)
+      Object.assign(detail, { at, first: floorPage * PAGE_ENTRIES, isNew: true });
     const size = partition.segments.find((each) => holds(each, at))?.size_bytes;
     const asked = `${at} ${size} ${detail.first}`;
     if (asked === detail.asked) return;
@@ -177,6 +187,8 @@ export function partitionView(page, topic, number) {
         if (detail.asked !== asked) return;
         Object.assign(detail, outcome);
         page.redraw();
+        if (detail.isNew) revealFloor();
+        detail.isNew = false;
       });
   }
 
