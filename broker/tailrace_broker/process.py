@@ -15,7 +15,7 @@ import trio
 
 from tailrace_storage.folder import Progress
 
-from .daemon import open_daemon
+from .daemon import MOST_DASHBOARD_CONNECTIONS, open_daemon
 from .settings import Settings
 
 logger = logging.getLogger("tailrace.broker")
@@ -23,7 +23,7 @@ logger = logging.getLogger("tailrace.broker")
 # A thread that runs Python keeps the GIL this long. The default would add 5 ms to each step of a
 # request while a large read or a compaction is under way.
 _SWITCH_SECONDS = 0.0005
-_OTHER_DESCRIPTORS = 128  # Listeners, browsers, metadata files, and connections being refused.
+_OTHER_DESCRIPTORS = 128  # Listeners, metadata files, and connections being refused.
 _MACOS_OPEN_MAX = 10240
 
 
@@ -61,7 +61,8 @@ async def _serve(
 
 def _fit_descriptors(settings: Settings) -> Settings:
     """Raise the process's limit, and share it so that connections cannot starve the logs."""
-    wanted = settings.max_connections + settings.max_open_files + 4 * _OTHER_DESCRIPTORS
+    others = _OTHER_DESCRIPTORS + (MOST_DASHBOARD_CONNECTIONS if settings.dashboard else 0)
+    wanted = settings.max_connections + settings.max_open_files + others + _OTHER_DESCRIPTORS
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
@@ -72,14 +73,16 @@ def _fit_descriptors(settings: Settings) -> Settings:
                 break
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return settings
-    usable = soft - min(_OTHER_DESCRIPTORS, soft // 2)
+    usable = soft - min(others, soft // 2)
     files = max(min(settings.max_open_files, usable // 4), 1)
     connections = max(min(settings.max_connections, usable - files), 1)
-    if connections < settings.max_connections:
+    if (connections, files) != (settings.max_connections, settings.max_open_files):
         logger.warning(
-            "with %d file descriptors, max_connections is %d; raise `ulimit -n` for more",
+            "with %d file descriptors, max_connections is %d and max_open_files %d; "
+            "raise `ulimit -n` for more",
             soft,
             connections,
+            files,
         )
     return attrs.evolve(settings, max_open_files=files, max_connections=connections)
 

@@ -46,12 +46,11 @@ async def test_the_fetch_set_moves_on_by_itself_and_takes_turns(wire):
     assert (await wire.call(m.Fetch(0, 1))).results == ()
 
 
-async def test_a_reply_never_has_more_results_than_an_array_holds(wire, monkeypatch):
-    monkeypatch.setattr("tailrace_broker.native.fetch.MAX_ITEMS", 3)
+async def test_failures_that_could_fill_a_reply_are_sent_without_records(wire):
     topic = await wire.create("t")
     assert await wire.fetch(topic, 0) == ()
     await wire.produce(topic, [b"a"])
-    assert len((await wire.call(watch(topic, 1, 2, 3))).results) == 3
+    assert len((await wire.call(watch(topic, *range(1, 1001)))).results) == 1000
     assert values_of(*(await wire.call(m.Fetch(0, 1000))).results) == [b"a"]
 
 

@@ -8,7 +8,9 @@ import pytest
 import trio
 import trio.testing
 
-from tailrace_broker.settings import Address
+from tailrace_broker.daemon import MOST_DASHBOARD_CONNECTIONS
+from tailrace_broker.process import _fit_descriptors
+from tailrace_broker.settings import Address, Settings
 from tailrace_broker.testing import open_broker
 from tailrace_protocol import ErrorCode, encode_message
 from tailrace_protocol import messages as m
@@ -26,6 +28,20 @@ async def test_a_connection_past_the_limit_is_told_so_and_a_later_one_gets_in():
         assert (failure.code, failure.retriable) == (ErrorCode.BUSY, True)
         assert "max_connections (1)" in failure.message
         await until(lambda: not broker._core.metrics.listeners["native"].connections)
+        async with open_wire(broker.address) as third:
+            assert await third.call(m.ListGroups()) == m.GroupList(())
+
+
+async def test_a_connection_that_is_being_refused_takes_nobody_s_place(monkeypatch):
+    monkeypatch.setattr("tailrace_broker.network.acceptor._LINGER_SECONDS", 600)
+    async with (
+        open_broker(max_connections=1) as broker,
+        open_wire(broker.address) as first,
+        open_wire(broker.address, hello=False) as lingering,
+    ):
+        assert (await lingering.last_words()).code == ErrorCode.BUSY
+        await first.stream.aclose()
+        await until(lambda: broker._core.metrics.listeners["native"].connections == 1)
         async with open_wire(broker.address) as third:
             assert await third.call(m.ListGroups()) == m.GroupList(())
 
@@ -107,7 +123,7 @@ async def test_readers_that_never_read_stay_within_the_budget_and_give_way():
             for _ in range(20):
                 await deaf.send(m.Fetch(0, MIB, seek=(m.Position(topic, 0, 0),)))
         await until(lambda: pool.waiting)
-        assert pool.used_bytes <= pool.limit_bytes
+        assert pool.used_bytes <= pool.limit_bytes + 2 * MIB  # One may be let past it.
         assert (await wire.produce(topic, [bytes(2 * MIB)])).base_offset == 1
 
 
@@ -149,6 +165,8 @@ async def test_running_out_of_descriptors_refuses_connections_and_loses_nothing(
     with Daemon(tmp_path, popen=popen) as daemon:
         async with open_wire(daemon.address) as wire:
             topic = await wire.create("t", 20, segment_bytes="1KiB")
+            await wire.produce(topic, [b"opens a segment"])
+            stored = {partition: [] for partition in range(20)} | {0: [b"opens a segment"]}
             if not popen:
                 resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (64, 64))
             with contextlib.ExitStack() as crowd:
@@ -159,7 +177,6 @@ async def test_running_out_of_descriptors_refuses_connections_and_loses_nothing(
                 with contextlib.suppress(ConnectionResetError):
                     while last.recv(1000):  # It is turned away, and not left waiting.
                         pass
-                stored = {partition: [] for partition in range(20)}
                 for n in range(60):
                     value = b"%d" % n * 300
                     result = await wire.produce(topic, [value], partition=n % 20)
@@ -171,7 +188,15 @@ async def test_running_out_of_descriptors_refuses_connections_and_loses_nothing(
         daemon.restart()
     async with open_broker(daemon.data_dir) as broker:
         records = await broker.records("t")
-    assert [record.value for record in records] == [v for p in stored.values() for v in p] != []
+    assert [record.value for record in records] == [v for p in stored.values() for v in p]
+    assert len(records) > 1
+
+
+def test_browsers_too_are_kept_from_the_descriptors_that_the_logs_need(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
+    monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
+    fitted = _fit_descriptors(Settings())
+    assert fitted.max_connections + MOST_DASHBOARD_CONNECTIONS + fitted.max_open_files < 1024
 
 
 async def test_requests_split_at_every_byte_are_put_together():

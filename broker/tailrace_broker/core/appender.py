@@ -29,30 +29,20 @@ _Round: TypeAlias = tuple[PartitionLog, list[Batch]]
 class Append:
     """One submitted batch. Its frame's memory must stay as it is until it is settled."""
 
-    __slots__ = ("_on_done", "_settled", "batch", "result", "submitted")
+    __slots__ = ("_on_done", "batch", "result", "submitted")
 
     def __init__(self, batch: Batch, on_done: Callable[[], None] | None) -> None:
         self.batch = batch
         self.result: int | Refusal | None = None  # The base offset, once it is stored.
         self.submitted = time.perf_counter()
         self._on_done = on_done
-        self._settled: trio.Event | None = None
-
-    async def wait(self) -> int:
-        """The base offset, or raises Refusal. Checkpoints only if it waits."""
-        while self.result is None:
-            self._settled = self._settled or trio.Event()
-            await self._settled.wait()
-        if isinstance(self.result, Refusal):
-            raise Refusal(self.result.code, self.result.message)
-        return self.result
 
     def settle(self, result: int | Refusal) -> None:
         self.result = result
-        if self._settled:
-            self._settled.set()
-        if self._on_done:
-            self._on_done()
+        # The callback's owner holds this, and a cycle would keep the frame's buffer past its lease.
+        on_done, self._on_done = self._on_done, None
+        if on_done:
+            on_done()
 
 
 class Appender:
@@ -104,19 +94,27 @@ class Appender:
         while True:
             while not self._ready:
                 await self._idle_writers.park()
-            count = min(len(self._ready) // self._workers.total + 1, _MOST_PARTITIONS_A_HOP)
-            taken = dict(islice(self._ready.items(), count))
-            for partition in taken:
-                del self._ready[partition]
-                self._writing[partition] = []
-            if self._ready:
-                self._idle_writers.unpark()
-            rounds = [(p.log, [append.batch for append in taken[p]]) for p in taken]
+            await self._write_some()  # A call, so that an idle writer holds no frames.
+
+    async def _write_some(self) -> None:
+        count = min(len(self._ready) // self._workers.total + 1, _MOST_PARTITIONS_A_HOP)
+        taken = dict(islice(self._ready.items(), count))
+        for partition in taken:
+            del self._ready[partition]
+            self._writing[partition] = []
+        if self._ready:
+            self._idle_writers.unpark()
+        rounds = [(p.log, [append.batch for append in taken[p]]) for p in taken]
+        try:
             outcomes = await self._workers.run(_append_all, rounds)
-            for (partition, appends), results in zip(taken.items(), outcomes, strict=True):
-                if behind := self._writing.pop(partition):
-                    self._ready[partition] = behind
-                self._settle(partition, appends, results)
+        except BaseException:  # No thread took them. They keep their places until the restart.
+            for partition, appends in taken.items():
+                self._ready[partition] = appends + self._writing.pop(partition)
+            raise
+        for (partition, appends), results in zip(taken.items(), outcomes, strict=True):
+            if behind := self._writing.pop(partition):
+                self._ready[partition] = behind
+            self._settle(partition, appends, results)
 
     def _settle(
         self, partition: Partition, appends: list[Append], results: list[int | Refusal]
@@ -147,7 +145,10 @@ class Appender:
                 partition.notify()
         self.waiting -= len(appends)
         for append, result in zip(appends, results, strict=True):
-            append.settle(result)
+            try:
+                append.settle(result)
+            except Exception:  # One connection's fault must not strand the batches of others.
+                logger.exception("a fault in the broker, while acknowledging to %s", log.id)
 
 
 def _append_all(rounds: list[_Round]) -> list[list[int | Refusal]]:

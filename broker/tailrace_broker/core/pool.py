@@ -11,30 +11,32 @@ _LEAST_BYTES = 32 * 1024
 _MOST_IDLE_BYTES = 32 << 20
 # While memory is short, a peer that has held some this long with its socket is cut off.
 _STALL_SECONDS = 1.0
+# Longer, so that the memory of stalled peers is used first.
+_OVERDRAFT_AFTER_SECONDS = 2.0
+_NOTHING = memoryview(b"")
 
 
 class Lease:
     """Memory counted against a budget until `release`, after which `view` must not be used."""
 
-    __slots__ = ("_buffer", "_pool", "size", "view")
+    __slots__ = ("_pool", "buffer", "size", "view")
 
-    def __init__(
-        self, pool: "BufferPool | None", size: int, view: memoryview, buffer: memoryview | None
-    ) -> None:
+    def __init__(self, pool: "BufferPool | None", size: int, view: memoryview = _NOTHING) -> None:
         self._pool = pool
-        self._buffer = buffer
+        self.buffer: memoryview | None = None  # The pool's own, of which `view` is the start.
         self.size = size
         self.view = view
 
     @classmethod
     def free(cls, view: memoryview) -> "Lease":
         """Of memory too small to count."""
-        return cls(None, 0, view, None)
+        return cls(None, 0, view)
 
     def release(self) -> None:
         pool, self._pool = self._pool, None
         if pool:
-            pool.give_back(self.size, self._buffer)
+            pool.give_back(self)
+        self.buffer, self.view = None, _NOTHING  # Whoever keeps the lease must not keep these.
 
     def __enter__(self) -> "Lease":
         return self
@@ -44,15 +46,20 @@ class Lease:
 
 
 class _Waiter:
-    __slots__ = ("granted", "size")
+    __slots__ = ("granted", "lease", "since")
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.since = trio.current_time()
         self.granted = trio.Event()
 
 
 class BufferPool:
-    """No lease takes more than half of what is free, so large ones never shut out small ones."""
+    """No lease takes more than half of what is free, so large ones never shut out small ones.
+
+    Nor do small ones shut out large ones: whoever has waited longest is let past the budget,
+    one at a time.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
@@ -62,15 +69,19 @@ class BufferPool:
         self.stalls: dict[object, tuple[float, Callable[[str], None]]] = {}
         self._idle: dict[int, list[memoryview]] = {}
         self._waiters: list[_Waiter] = []  # Smallest first.
+        self._overdraft: Lease | None = None  # Among the used bytes, but in nobody's way.
 
     @property
     def waiting(self) -> int:
         return len(self._waiters)
 
-    async def lease(self, size: int) -> Lease:
-        """A buffer of `size` bytes, with whatever it last held. Checkpoints only if it waits."""
+    async def lease(self, size: int, overhead_bytes: int = 0) -> Lease:
+        """A buffer of `size` bytes, with whatever it last held. Checkpoints only if it waits.
+
+        `overhead_bytes` are counted too, for what the caller will build from the buffer.
+        """
         rounded = _round_up(size)
-        await self._reserve(rounded)
+        lease = await self._reserve(rounded + min(overhead_bytes, self.limit_bytes // 4))
         if idle := self._idle.get(rounded):
             buffer = idle.pop()
             self.idle_bytes -= rounded
@@ -80,60 +91,85 @@ class BufferPool:
                 # A mapping takes memory only as it is filled, and gives it all back when dropped.
                 buffer = memoryview(mmap.mmap(-1, rounded, flags=mmap.MAP_PRIVATE))
             except OSError:
-                self.give_back(rounded, None)
+                lease.release()
                 raise
-        return Lease(self, rounded, buffer[:size], buffer)
+        lease.buffer, lease.view = buffer, buffer[:size]
+        return lease
 
     async def lease_up_to(self, size: int) -> Lease:
         """For a caller that can make do with less, and is given less as memory runs short."""
         share = max((self.limit_bytes - self.used_bytes) // 8, _LEAST_BYTES)
-        if size > share:
+        if size > share and 2 * self.used_bytes > self.limit_bytes:
             self._cut_off_stalled()
         return await self.lease(min(size, share))
 
     async def admit(self, view: memoryview) -> Lease:
         """Wait until the budget has room for memory that the caller has already."""
-        await self._reserve(len(view))
-        return Lease(self, len(view), view, None)
+        lease = await self._reserve(len(view))
+        lease.view = view
+        return lease
 
     def charge(self, size: int) -> Lease:
         """Count memory that cannot wait, even past the budget. Others then wait for it."""
         self.used_bytes += size
         if self.used_bytes > self.limit_bytes:
             self._cut_off_stalled()
-        return Lease(self, size, memoryview(b""), None)
+        return Lease(self, size)
 
-    def give_back(self, size: int, buffer: memoryview | None) -> None:
-        self.used_bytes -= size
-        if buffer is not None and self.idle_bytes + size <= _MOST_IDLE_BYTES:
+    def give_back(self, lease: Lease) -> None:
+        self.used_bytes -= lease.size
+        if lease is self._overdraft:
+            self._overdraft = None
+        if lease.buffer is not None:
+            self._keep(lease.buffer)
+        while self._waiters and self._fits(self._waiters[0].lease.size):
+            self._grant(self._waiters[0])
+
+    def _keep(self, buffer: memoryview) -> None:
+        size = len(buffer)
+        if size <= _MOST_IDLE_BYTES < self.idle_bytes + size:
+            # Or sizes that nobody asks for any more would stay, and no other be used twice.
+            for other, idle in self._idle.items():
+                while other != size and idle and self.idle_bytes + size > _MOST_IDLE_BYTES:
+                    self.idle_bytes -= len(idle.pop())
+        if self.idle_bytes + size <= _MOST_IDLE_BYTES:
             self._idle.setdefault(size, []).append(buffer)
             self.idle_bytes += size
-        while self._waiters and self._fits(self._waiters[0].size):
-            waiter = self._waiters.pop(0)
-            self.used_bytes += waiter.size
-            waiter.granted.set()
 
     def _fits(self, size: int) -> bool:
-        # One lease alone may be any size, or a small budget would refuse a large batch for ever.
-        return 2 * size <= self.limit_bytes - self.used_bytes or not self.used_bytes
+        used_bytes = self.used_bytes - (self._overdraft.size if self._overdraft else 0)
+        # One lease alone may be any size, or a small budget would make a large batch wait.
+        return 2 * size <= self.limit_bytes - used_bytes or not self.used_bytes
 
-    async def _reserve(self, size: int) -> None:
+    async def _reserve(self, size: int) -> Lease:
+        lease = Lease(self, size)
         if self._fits(size):
             self.used_bytes += size
-            return
-        waiter = _Waiter(size)
-        insort(self._waiters, waiter, key=attrgetter("size"))
+            return lease
+        waiter = _Waiter(lease)
+        insort(self._waiters, waiter, key=attrgetter("lease.size"))
         try:
             while not waiter.granted.is_set():
+                waited_seconds = trio.current_time() - waiter.since
+                if waited_seconds >= _OVERDRAFT_AFTER_SECONDS and not self._overdraft:
+                    oldest = min(self._waiters, key=attrgetter("since"))
+                    self._overdraft = oldest.lease
+                    self._grant(oldest)
                 self._cut_off_stalled()
                 with trio.move_on_after(_STALL_SECONDS / 2):
                     await waiter.granted.wait()
         except BaseException:
             if waiter.granted.is_set():
-                self.give_back(size, None)
+                lease.release()
             else:
                 self._waiters.remove(waiter)
             raise
+        return lease
+
+    def _grant(self, waiter: _Waiter) -> None:
+        self._waiters.remove(waiter)
+        self.used_bytes += waiter.lease.size
+        waiter.granted.set()
 
     def _cut_off_stalled(self) -> None:
         latest = trio.current_time() - _STALL_SECONDS

@@ -1,6 +1,7 @@
 """Reads a native connection's requests in order, and hands each to what answers it."""
 
 import logging
+from collections.abc import Callable
 
 import trio
 
@@ -24,6 +25,9 @@ _PRODUCE_TYPE = next(
     for type_id, cls in messages.MESSAGE_TYPES.items()
     if cls is messages.Produce
 )
+_BATCH_COUNT_AT = 6  # After the type and the correlation id.
+# Roughly what the objects of a request and of its reply take.
+_BYTES_PER_BATCH, _BYTES_PER_CONTROL_BYTE = 1024, 16
 
 
 async def serve_connection(core: Core, peer: Peer) -> None:
@@ -35,7 +39,7 @@ async def serve_connection(core: Core, peer: Peer) -> None:
             try:
                 await _serve_requests(session, fetch_set)
             finally:
-                fetch_set.clear()
+                fetch_set.close()
                 core.groups.disconnected(session.link)
     except Refusal as refusal:
         if refusal is not peer.refusal:
@@ -45,6 +49,13 @@ async def serve_connection(core: Core, peer: Peer) -> None:
 
 def _carries_records(request: memoryview) -> bool:
     return request[:2] == _PRODUCE_TYPE
+
+
+def _overhead(request: memoryview, length: int) -> int:
+    if _carries_records(request):
+        batches: int = LENGTH.unpack_from(request, _BATCH_COUNT_AT)[0]
+        return batches * _BYTES_PER_BATCH
+    return length * _BYTES_PER_CONTROL_BYTE
 
 
 async def _shake_hands(core: Core, peer: Peer) -> Session | None:
@@ -93,7 +104,7 @@ async def _shake_hands(core: Core, peer: Peer) -> Session | None:
 
 async def _serve_requests(session: Session, fetch_set: FetchSet) -> None:
     peer = session.peer
-    while lease := await peer.receive(LENGTH, _carries_records):
+    while lease := await peer.receive(LENGTH, _carries_records, _overhead):
         try:
             correlation_id, type_id, request = decode_message(lease.view)
             # A login that has lapsed ends the connection, so that the client logs in again.
@@ -106,15 +117,17 @@ async def _serve_requests(session: Session, fetch_set: FetchSet) -> None:
         session.in_flight += 1
         if isinstance(request, messages.Produce):
             await produce(session, correlation_id, request, lease)
+        elif isinstance(request, messages.Fetch):
+            fetch_set.submit(correlation_id, request, lease)
+        elif request is not None and type(request) in HANDLERS:
+            if isinstance(request, messages.Heartbeat):
+                lease.release()  # It waits for long, and without its request.
+            await peer.tasks.start(_answer, session, correlation_id, request, session.hold(lease))
         else:
-            lease.release()  # No other request holds a view of its bytes.
-            if isinstance(request, messages.Fetch):
-                fetch_set.submit(correlation_id, request)
-            elif request is not None and type(request) in HANDLERS:
-                await peer.tasks.start(_answer, session, correlation_id, request)
-            else:
-                message = f"the broker does not take a message of type {type_id} here"
-                session.reply(correlation_id, Failure.of(Refusal(ErrorCode.UNSUPPORTED, message)))
+            lease.release()
+            message = f"the broker does not take a message of type {type_id} here"
+            session.reply(correlation_id, Failure.of(Refusal(ErrorCode.UNSUPPORTED, message)))
+        del request  # An idle connection holds nothing.
         await session.wait_for_room()
 
 
@@ -122,15 +135,21 @@ async def _answer(
     session: Session,
     correlation_id: int,
     request: messages.Message,
+    let_go: Callable[[], None],
     task_status: trio.TaskStatus[None],
 ) -> None:
     """Requests begin in the order sent: the next is read only when this one first waits."""
     task_status.started()
+    kind = type(request)
     try:
-        reply = await HANDLERS[type(request)](session, request) or messages.Done()
+        answering = HANDLERS[kind](session, request)
+        del request
+        reply = await answering or messages.Done()
     except Refusal as refusal:
         reply = Failure.of(refusal)
     except Exception:
-        logger.exception("a fault in the broker, while answering %s", type(request).__name__)
+        logger.exception("a fault in the broker, while answering %s", kind.__name__)
         reply = Failure.of(Refusal(ErrorCode.INTERNAL, "a fault in the broker; see its log"))
+    finally:
+        let_go()
     session.reply(correlation_id, reply)

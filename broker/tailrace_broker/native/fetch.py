@@ -4,12 +4,12 @@ The cost of a fetch goes by the partitions that have records, not by those that 
 """
 
 from collections import deque
+from collections.abc import Callable
 from itertools import islice
 
 import trio
 
 from tailrace_protocol import messages
-from tailrace_protocol.codec import MAX_ITEMS
 from tailrace_protocol.errors import ProtocolError, Refusal
 from tailrace_protocol.frame import Buffer
 from tailrace_protocol.messages import NO_OFFSET, FetchResult
@@ -18,6 +18,7 @@ from tailrace_storage.reading import Chunk, OffsetRefusal, check_position
 
 from ..access import Right
 from ..core import Partition
+from ..core.pool import Lease
 from ..core.reader import Want
 from .session import Session
 
@@ -43,12 +44,17 @@ class FetchSet:
         self._session = session
         self._cursors: dict[tuple[int, int], _Cursor] = {}
         self._ready: dict[_Cursor, None] = {}  # In the order of their turns.
-        self._requests: deque[tuple[int, messages.Fetch]] = deque()
+        self._requests: deque[tuple[int, messages.Fetch, Callable[[], None]]] = deque()
         self._news = trio.lowlevel.ParkingLot()
         self._has_task = False
 
-    def submit(self, correlation_id: int, request: messages.Fetch) -> None:
-        self._requests.append((correlation_id, request))
+    def submit(self, correlation_id: int, request: messages.Fetch, lease: Lease) -> None:
+        """It takes over the lease, which is held until the request's turn."""
+        session = self._session
+        let_go = session.hold(lease)
+        if lease.size:  # Its turn never comes if the client does not read.
+            session.core.control_pool.stalls[let_go] = trio.current_time(), session.peer.abort
+        self._requests.append((correlation_id, request, let_go))
         self._news.unpark()
         if not self._has_task:
             self._has_task = True
@@ -58,32 +64,44 @@ class FetchSet:
         self._ready[cursor] = None
         self._news.unpark()
 
-    def clear(self) -> None:
+    def close(self) -> None:
+        self._clear()
+        while self._requests:
+            self._next_request()
+
+    def _clear(self) -> None:
         for key in list(self._cursors):
             self._drop(key)
 
-    async def _run(self) -> None:
-        try:
-            while True:
-                while not self._requests:
-                    await self._news.park()
-                await self._answer(*self._requests.popleft())
-        finally:
-            self.clear()
+    def _next_request(self) -> tuple[int, messages.Fetch]:
+        correlation_id, request, let_go = self._requests.popleft()
+        self._session.core.control_pool.stalls.pop(let_go, None)
+        let_go()
+        return correlation_id, request
 
-    async def _answer(self, correlation_id: int, request: messages.Fetch) -> None:
+    async def _run(self) -> None:
+        while True:
+            while not self._requests:
+                await self._news.park()
+            await self._session.peer.flushed()  # A peer that does not read holds one reply.
+            if self._requests:
+                await self._answer_next()
+
+    async def _answer_next(self) -> None:
         session = self._session
-        results = self._change(request)
+        correlation_id, request = self._next_request()
+        results, max_bytes = self._change(request), request.max_bytes
         deadline = trio.current_time() + request.max_wait_ms / 1000
-        await session.peer.flushed()  # A peer that does not read holds one reply's memory.
+        del request  # It may be large, and no budget counts it during the wait.
         while True:
             if not results:
                 await self._wait(deadline)
-            cursors = self._take_turns(results)
-            wants = [Want(c.partition, c.offset, request.max_bytes) for c in cursors]
-            chunks, lease = await session.core.reader.read_many(wants, request.max_bytes)
+            # Many failures go alone: they may fill a reply, and must not wait for memory.
+            cursors = [] if len(results) > _MOST_PARTITIONS_A_READ else self._take_turns(results)
+            wants = [Want(c.partition, c.offset, max_bytes) for c in cursors]
+            chunks, lease = await session.core.reader.read_many(wants, max_bytes)
             try:
-                await self._collect(cursors, chunks, results, request.max_bytes)
+                await self._collect(cursors, chunks, results, max_bytes)
             except BaseException:
                 lease.release()
                 raise
@@ -109,7 +127,7 @@ class FetchSet:
         """Apply a request's changes, and return the failures among them."""
         session, failures = self._session, []
         if request.reset:
-            self.clear()
+            self._clear()
         for dropped in request.drop:
             self._drop((dropped.topic_id, dropped.partition))
         for position in request.seek:
@@ -137,8 +155,7 @@ class FetchSet:
     def _take_turns(self, results: list[FetchResult]) -> list[_Cursor]:
         """The first of the ready cursors. A grant or a topic may have gone while they waited."""
         session, cursors = self._session, []
-        most = min(_MOST_PARTITIONS_A_READ, MAX_ITEMS - len(results))
-        for cursor in list(islice(self._ready, most)):
+        for cursor in list(islice(self._ready, _MOST_PARTITIONS_A_READ)):
             try:
                 session.core.topics.get(session.principal, cursor.key[0], Right.READ)
                 cursors.append(cursor)

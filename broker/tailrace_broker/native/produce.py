@@ -29,7 +29,7 @@ class _Pending:
         self.session = session
         self.correlation_id = correlation_id
         self.lease = lease
-        self.outcomes: list[Append | Refusal] = []
+        self.outcomes: list[Append | messages.ProduceResult] = []
         self.unsettled = 1  # The request itself, until all its batches are submitted.
 
     def settle_one(self) -> None:
@@ -73,7 +73,7 @@ async def produce(
                 )
             except Refusal as refusal:
                 core.metrics.refused_batches[refusal.code] += 1
-                pending.outcomes.append(refusal.with_traceback(None))
+                pending.outcomes.append(_refused(refusal))
             else:
                 pending.unsettled += 1
                 pending.outcomes.append(append)
@@ -99,9 +99,14 @@ def _read_produced(data: memoryview) -> Frame:
     return frame
 
 
-def _result(outcome: Append | Refusal) -> messages.ProduceResult:
-    result = outcome.result if isinstance(outcome, Append) else outcome
-    if isinstance(result, Refusal):
-        return messages.ProduceResult(messages.NO_OFFSET, messages.Failure.of(result))
+def _refused(refusal: Refusal) -> messages.ProduceResult:
+    return messages.ProduceResult(messages.NO_OFFSET, messages.Failure.of(refusal))
+
+
+def _result(outcome: Append | messages.ProduceResult) -> messages.ProduceResult:
+    if not isinstance(outcome, Append):
+        return outcome
+    if isinstance(result := outcome.result, Refusal):
+        return _refused(result)
     assert result is not None
     return messages.ProduceResult(result)

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
+import trio
+
 from tailrace_protocol import messages
 from tailrace_protocol.errors import ErrorCode, Refusal
 from tailrace_protocol.messages import Failure
@@ -15,6 +17,12 @@ Handler: TypeAlias = Callable[[Session, Any], Awaitable[messages.Message | None]
 
 # With no host, a client keeps the address that it dialled, whatever forwards it here.
 _THIS_NODE = messages.Node(NODE_ID, 0, "")
+_ITEMS_A_SLICE = 256  # Answering so many takes about a millisecond.
+
+
+async def _pace(items_done: int) -> None:
+    if items_done and not items_done % _ITEMS_A_SLICE:
+        await trio.lowlevel.checkpoint()
 
 
 async def _metadata(session: Session, request: messages.Metadata) -> messages.Routes:
@@ -23,8 +31,9 @@ async def _metadata(session: Session, request: messages.Metadata) -> messages.Ro
         return messages.Routes((_THIS_NODE,), tuple(map(_route, topics.visible(session.principal))))
     if len(set(request.topics)) < len(request.topics):  # Or a small request has a vast reply.
         raise Refusal(ErrorCode.INVALID_REQUEST, "a topic is named twice")
-    routes = []
+    routes: list[messages.TopicRoute] = []
     for name in request.topics:
+        await _pace(len(routes))
         try:
             routes.append(
                 _route(await topics.route(session.principal, name, create=request.create))
@@ -85,8 +94,9 @@ async def _new_producer(session: Session, request: messages.NewProducer) -> mess
 
 
 async def _list_offsets(session: Session, request: messages.ListOffsets) -> messages.Offsets:
-    results = []
+    results: list[messages.OffsetResult] = []
     for query in request.queries:
+        await _pace(len(results))
         try:
             results.append(await _find_offset(session, query))
         except Refusal as refusal:
@@ -116,6 +126,13 @@ async def _find_coordinator(
     return messages.Coordinator(_THIS_NODE)
 
 
+async def _list_groups(session: Session, request: messages.ListGroups) -> messages.GroupList:
+    """One at a time, or a few bytes of requests would have hundreds of vast replies in memory."""
+    async with session.listing:
+        await session.peer.flushed()
+        return await session.core.groups.list(session.principal)
+
+
 async def _describe_group(session: Session, request: messages.DescribeGroup) -> messages.GroupState:
     return session.core.groups.describe(session.principal, request.group)
 
@@ -133,7 +150,7 @@ HANDLERS: dict[type[messages.Message], Handler] = {
     messages.Heartbeat: lambda s, request: s.core.groups.heartbeat(s.principal, s.link, request),
     messages.Commit: lambda s, request: s.core.groups.commit(s.principal, request),
     messages.Leave: lambda s, request: s.core.groups.leave(s.principal, request),
-    messages.ListGroups: lambda s, request: s.core.groups.list(s.principal),
+    messages.ListGroups: _list_groups,
     messages.DescribeGroup: _describe_group,
     messages.SeekGroup: lambda s, request: s.core.groups.seek(s.principal, request),
     messages.DeleteGroup: lambda s, request: s.core.groups.delete(s.principal, request.group),

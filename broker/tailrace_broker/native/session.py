@@ -9,10 +9,12 @@ from tailrace_protocol.messages import Message
 
 from ..access import Principal
 from ..core import Core
+from ..core.pool import Lease
 from ..groups import Link
 from ..network.peer import Peer
 
 NODE_ID = 0
+_MOST_UNLEASED_BYTES = 64 * 1024
 
 
 class Session:
@@ -22,6 +24,8 @@ class Session:
         self.principal = principal
         self.link = Link(client_name, str(peer.address))
         self.in_flight = 0
+        self.listing = trio.Lock()  # For a request that is slow to build a large reply.
+        self._unleased_bytes = 0
         self._answered = trio.lowlevel.ParkingLot()
 
     def reply(
@@ -37,6 +41,23 @@ class Session:
             self._answered.unpark()
         self.peer.send(encode_message(correlation_id, message), on_sent, leased_bytes=leased_bytes)
 
+    def hold(self, lease: Lease) -> Callable[[], None]:
+        """Count a decoded request as memory, until the function returned is called once.
+
+        One that is too small for the pool counts against its own connection.
+        """
+        size = 0 if lease.size else len(lease.view)
+        self._unleased_bytes += size
+
+        def let_go() -> None:
+            lease.release()
+            self._unleased_bytes -= size
+            if self._answered:
+                self._answered.unpark()
+
+        return let_go
+
     async def wait_for_room(self) -> None:
-        while self.in_flight >= self.core.settings.max_in_flight:
+        most = self.core.settings.max_in_flight
+        while self.in_flight >= most or self._unleased_bytes > _MOST_UNLEASED_BYTES:
             await self._answered.park()

@@ -38,6 +38,13 @@ class ConnectionLimit:
         self.most = most
         self.name = name
         self.open = 0
+        self.refusing = 0  # Apart, or those who retry would keep each other out.
+
+    def count(self, change: int, *, is_refused: bool) -> None:
+        if is_refused:
+            self.refusing += change
+        else:
+            self.open += change
 
 
 class PeerHandler(NamedTuple):
@@ -124,10 +131,10 @@ class Acceptor:
                     refusal = Refusal(ErrorCode.BUSY, message)
                     self._note_refusal(message)
                     can_say_so = isinstance(self._handler, PeerHandler)
-                    if not can_say_so or limit.open >= limit.most + MOST_REFUSING:
+                    if not can_say_so or limit.refusing >= MOST_REFUSING:
                         sock.close()
                         continue
-                limit.open += 1
+                limit.count(1, is_refused=bool(refusal))
                 nursery.start_soon(self._serve, sock, _address(address), refusal)
 
     def _note_refusal(self, reason: str) -> None:
@@ -151,7 +158,7 @@ class Acceptor:
             logger.exception("a fault in the broker closed the connection from %s", address)
         finally:
             self._metrics.connections -= 1
-            self._limit.open -= 1
+            self._limit.count(-1, is_refused=bool(refusal))
 
     async def _converse(
         self, sock: socket.socket, address: Address, refusal: Refusal | None
@@ -159,30 +166,27 @@ class Acceptor:
         handler, local_address = self._handler, _address(sock.getsockname())
         allowed_seconds = self._core.settings.handshake_timeout / 1000
         deadline = trio.current_time() + (_LINGER_SECONDS if refusal else allowed_seconds)
-        with contextlib.ExitStack() as stack:
-            secured = None
-            if self._tls:
-                try:
-                    with trio.fail_at(deadline):
-                        if await _begins_with_tls(sock):
-                            plain = _take_over(sock, stack)
-                            secured = trio.SSLStream(
-                                plain, self._tls, server_side=True, https_compatible=True
-                            )
-                            await secured.do_handshake()
-                except (trio.BrokenResourceError, trio.TooSlowError) as error:
-                    logger.info("TLS with %s failed: %s", address, error.__cause__ or "too slow")
-                    return
-                if not secured:
-                    refusal = Refusal(ErrorCode.TLS_REQUIRED, "this listener requires TLS")
-            if isinstance(handler, PeerHandler):
-                transport = TlsTransport(secured) if secured else PlainTransport(sock)
-                peer = Peer(self._core, transport, self._metrics, address, local_address, refusal)
-                await peer.serve(handler.serve, deadline)
-                if not secured:
-                    await _linger(sock)
-            elif not refusal:
-                await handler.serve(secured or _take_over(sock, stack), str(address))
+        secured = None
+        if self._tls:
+            try:
+                with trio.fail_at(deadline):
+                    if await _begins_with_tls(sock):
+                        secured = trio.SSLStream(
+                            _as_stream(sock), self._tls, server_side=True, https_compatible=True
+                        )
+                        await secured.do_handshake()
+            except (trio.BrokenResourceError, trio.TooSlowError) as error:
+                logger.info("TLS with %s failed: %s", address, error.__cause__ or "too slow")
+                return
+            if not secured:
+                refusal = Refusal(ErrorCode.TLS_REQUIRED, "this listener requires TLS")
+        if isinstance(handler, PeerHandler):
+            transport = TlsTransport(secured) if secured else PlainTransport(sock)
+            peer = Peer(self._core, transport, self._metrics, address, local_address, refusal)
+            await peer.serve(handler.serve, deadline)
+            await _linger(sock)
+        elif not refusal:
+            await handler.serve(secured or _as_stream(sock), str(address))
 
 
 async def _begins_with_tls(sock: socket.socket) -> bool:
@@ -190,8 +194,8 @@ async def _begins_with_tls(sock: socket.socket) -> bool:
     return _TLS_HANDSHAKE.startswith(sock.recv(len(_TLS_HANDSHAKE), socket.MSG_PEEK))
 
 
-def _take_over(sock: socket.socket, stack: contextlib.ExitStack) -> trio.SocketStream:
-    return trio.SocketStream(stack.enter_context(trio.socket.socket(fileno=sock.detach())))
+def _as_stream(sock: socket.socket) -> trio.SocketStream:
+    return trio.SocketStream(trio.socket.from_stdlib_socket(sock))
 
 
 class _SpareDescriptor:

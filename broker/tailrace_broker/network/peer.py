@@ -31,6 +31,8 @@ _FLUSH_SECONDS = 2.0
 
 # Given a request's first two bytes, whether it carries records.
 CarriesRecords: TypeAlias = Callable[[memoryview], bool]
+# Given a large request's first bytes and its length, the memory that answering it may take.
+Overhead: TypeAlias = Callable[[memoryview, int], int]
 
 
 class _Reply:
@@ -77,12 +79,14 @@ class Peer:
         try:
             async with trio.open_nursery() as self.tasks:
                 self.tasks.cancel_scope.deadline = deadline + _FLUSH_SECONDS
-                await handler(self)
-                with trio.move_on_after(_FLUSH_SECONDS):
-                    await self.flushed()
-                self.tasks.cancel_scope.cancel()
+                try:
+                    await handler(self)
+                    with trio.move_on_after(_FLUSH_SECONDS):
+                        await self.flushed()
+                finally:
+                    # Here, as the appender may send while the nursery closes and takes no writer.
+                    self.abort()
         finally:
-            self._is_closed = True
             while self._replies:
                 self._finish(self._replies.popleft())
             self._core.pool.stalls.pop(self._replies_key, None)
@@ -99,7 +103,10 @@ class Peer:
         self.tasks.cancel_scope.cancel()
 
     async def receive(
-        self, length_field: struct.Struct, carries_records: CarriesRecords
+        self,
+        length_field: struct.Struct,
+        carries_records: CarriesRecords,
+        overhead: Overhead | None = None,
     ) -> Lease | None:
         """The next request without its length, writable, or None at the end of the stream.
 
@@ -113,7 +120,7 @@ class Peer:
                 await self._fill(is_expected=False)  # Between requests there is no deadline.
             # Most requests are whole by now, and a cancel scope would double their cost.
             if (length := self._whole_length(length_field)) is None:
-                return await self._receive_rest(length_field, carries_records)
+                return await self._receive_rest(length_field, carries_records, overhead)
         except (OSError, EOFError):
             return None
         return await self._take(length_field, length, carries_records)
@@ -207,7 +214,10 @@ class Peer:
         return Lease.free(view)
 
     async def _receive_rest(
-        self, length_field: struct.Struct, carries_records: CarriesRecords
+        self,
+        length_field: struct.Struct,
+        carries_records: CarriesRecords,
+        overhead: Overhead | None,
     ) -> Lease:
         allowed_seconds = self._core.settings.request_timeout / 1000
         deadline = min(trio.current_time() + allowed_seconds, self._handshake_deadline)
@@ -220,7 +230,8 @@ class Peer:
                     pool = self._pool_for(stated, self._scratch[start:], carries_records)
                     if self._end - self._start == _SCRATCH_BYTES:
                         scope.deadline = math.inf  # Waiting for memory is not the peer's doing.
-                        lease = await pool.lease(stated)
+                        more = overhead(self._scratch[start:], stated) if overhead else 0
+                        lease = await pool.lease(stated, more)
                         scope.deadline = trio.current_time() + allowed_seconds
                         return await self._receive_large(start, lease, pool)
                 await self._fill(is_expected=self._end > self._start)

@@ -10,6 +10,8 @@ from tailrace_protocol.frame import Buffer
 
 _MOST_BUFFERS_A_SEND = 1024  # IOV_MAX on Linux and macOS.
 _TLS_SEND_BYTES = 256 * 1024
+# A read gives one record at most, but allocates all that it is asked for.
+_TLS_RECORD_BYTES = 16 * 1024
 
 
 class Transport(Protocol):
@@ -54,7 +56,7 @@ class TlsTransport:
 
     async def receive_into(self, view: memoryview, *, is_expected: bool) -> int:
         try:
-            data = await self._stream.receive_some(len(view))
+            data = await self._stream.receive_some(min(len(view), _TLS_RECORD_BYTES))
         except trio.BrokenResourceError as error:
             raise ConnectionError(str(error.__cause__ or error)) from None
         view[: len(data)] = data
