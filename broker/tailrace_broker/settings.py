@@ -3,7 +3,7 @@
 import difflib
 import ipaddress
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +70,10 @@ def _parse_truth(text: str) -> bool:
 def _parse_path(text: str) -> Path:
     if not text.strip() or "\0" in text:
         raise ValueError(f"{text!r} is not a path")
-    return Path(text).expanduser()
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise ValueError(f"the home folder in {text!r} is not known; give the full path") from None
 
 
 def _parse_kafka(text: str) -> Address:
@@ -189,10 +192,20 @@ class Settings:
         return not all(address.is_loopback for address in self.listeners.values())
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def load_settings(
-    flags: Mapping[str, str], environ: Mapping[str, str], config_path: Path | None
+    flags: Mapping[str, str],
+    environ: Mapping[str, str],
+    config_path: Path | None,
+    spell: Callable[[str], str] = flag_of,
 ) -> Settings:
-    """`flags` are keyed by setting name. Raises SettingsError."""
+    """`flags` are keyed by setting name, and `spell` gives one as its user wrote it.
+
+    Raises SettingsError.
+    """
     fields = attrs.fields_dict(Settings)
     given: list[tuple[str, str, str]] = []  # Name, text and where it is from, weakest first.
     if config_path is not None:
@@ -205,7 +218,7 @@ def load_settings(
         if variable.startswith(ENVIRONMENT_PREFIX) and text.strip():
             is_typo = difflib.get_close_matches(name, fields, n=1, cutoff=0.85)
             given += [(name, text, variable)] if is_typo else []
-    given += ((name, text, "--" + name.replace("_", "-")) for name, text in flags.items())
+    given += ((name, text, spell(name)) for name, text in flags.items())
 
     values = {}
     for name, text, source in given:

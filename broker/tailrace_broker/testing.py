@@ -241,5 +241,8 @@ def _settings(**chosen: Any) -> Settings:
     fields = attrs.fields_dict(Settings)
     for name, value in given.items():
         if name in fields and not isinstance(value, str):
-            given[name] = fields[name].metadata["kind"].format(value)
-    return load_settings(given, {}, None)
+            try:
+                given[name] = fields[name].metadata["kind"].format(value)
+            except (TypeError, ValueError, AttributeError):
+                raise SettingsError(f"{name}: {value!r} is of the wrong type; give text") from None
+    return load_settings(given, {}, None, spell=str)

@@ -65,10 +65,14 @@ def test_a_broker_leaves_nothing_behind():
 
 
 def test_a_broker_that_cannot_start_raises_in_the_caller():
-    with pytest.raises(SettingsError, match="did you mean max_topics"), running_broker(max_topic=1):
-        pass
-    with pytest.raises(SettingsError, match="max-topics"), running_broker(max_topics=-1):
-        pass
+    for settings, message in [
+        ({"max_topic": 1}, "^unknown setting max_topic: did you mean max_topics"),
+        ({"max_topics": -1}, "^max_topics: "),
+        ({"topic_defaults": ["cleanup"]}, "^topic_defaults: .* wrong type"),
+        ({"tls_cert": "~no such user/tls.pem"}, "^tls_cert: the home folder"),
+    ]:
+        with pytest.raises(SettingsError, match=message), running_broker(**settings):
+            pass
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         with pytest.raises(StartupError, match=address), running_broker(listen=address):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import attrs
 
-from ..settings import Address, Settings, SettingsError, load_settings
+from ..settings import Address, Settings, SettingsError, flag_of, load_settings
 from .errors import CommandError, UsageError
 from .parser import Subparsers
 from .progress import Progress
@@ -43,7 +43,7 @@ def add_parser(subparsers: Subparsers) -> None:
             summary += f" Default: {default}."
         is_switch = field.name == "kafka" or isinstance(field.default, bool)
         (limits if is_limit(field.name) else general).add_argument(
-            "--" + field.name.replace("_", "-"),
+            flag_of(field.name),
             metavar=kind.metavar,
             help=summary.replace("%", "%%"),
             nargs="?" if is_switch else None,
