@@ -1,6 +1,7 @@
 import json
 
 import tailrace.sync
+from tailrace_broker.testing import running_broker
 from tests.support.daemon import wait_until
 
 
@@ -29,6 +30,17 @@ def test_a_topic_is_created_altered_described_and_deleted(cli, client):
     assert len(client.list_topics()) == 1
     cli("topic", "delete", "t", "--yes")
     assert json.loads(cli("topic", "list", "--json").stdout) == []
+
+
+def test_a_topic_that_is_offline_can_be_deleted(cli, tmp_path):
+    folder = tmp_path / "data"
+    with running_broker(folder) as first:
+        cli("topic", "create", "t", "--broker", first.address)
+    (folder / "topics" / "t").rename(folder / "topics" / "u")
+    with running_broker(folder) as second:
+        assert list(second._core.topics.offline) == ["u"]
+        cli("topic", "delete", "u", "--yes", "--broker", second.address)
+    assert list((folder / "topics").iterdir()) == []
 
 
 def test_a_mistyped_topic_setting_gets_a_suggestion_and_creates_nothing(cli, client):

@@ -126,11 +126,23 @@ async def _alter(client: "Client", args: argparse.Namespace) -> None:
 
 
 async def _delete(client: "Client", args: argparse.Namespace) -> None:
-    topic = await client.describe_topic(args.name)
-    size = rough_size(sum(partition.size_bytes for partition in topic.partitions))
-    await confirm(args, f"delete topic {args.name}, its records ({size}) and all commits on it")
+    if not args.yes:
+        size = await _size_of(client, args.name)
+        await confirm(args, f"delete topic {args.name}, its records ({size}) and all commits on it")
     await client.delete_topic(args.name)
     say(f"Deleted topic {args.name}.")
+
+
+async def _size_of(client: "Client", name: str) -> str:
+    from tailrace import BrokerError
+
+    try:
+        topic = await client.describe_topic(name)
+    except BrokerError as error:
+        if error.code != "STORAGE_FAILED":
+            raise
+        return "offline"  # It cannot be described, and deleting it may be the remedy.
+    return rough_size(sum(partition.size_bytes for partition in topic.partitions))
 
 
 async def _delete_records(client: "Client", args: argparse.Namespace) -> None:
