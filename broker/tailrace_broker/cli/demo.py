@@ -58,7 +58,8 @@ async def _demonstrate(listen: str, dashboard: str) -> None:
     traffic = trio.CancelScope()
     with TemporaryDirectory(prefix="tailrace-demo-") as folder, until_signal(traffic.cancel):
         # In a run of its own, or this burst would flatten the charts for five minutes.
-        async with open_broker(folder, kafka=False) as broker:
+        # It takes the same addresses, so that one in use is reported before the wait.
+        async with open_broker(folder, listen=listen, dashboard=dashboard, kafka=False) as broker:
             await seed(broker.address)
         async with open_broker(folder, listen=listen, dashboard=dashboard) as broker:
             say(f"The demo is running. Open http://{broker.dashboard_address}/")
