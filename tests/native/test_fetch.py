@@ -1,7 +1,9 @@
 import pytest
 
+from tailrace_broker.kafka.batch import wrap_batch
 from tailrace_protocol import ErrorCode
 from tailrace_protocol import messages as m
+from tests.support import kafka_batches
 from tests.support.wire import open_wire, until, values_of
 
 LONG_MS = 600_000
@@ -66,6 +68,16 @@ async def test_the_size_of_a_fetch_is_counted_uncompressed(wire):
     for _ in range(10):
         await wire.produce(topic, [bytes(100_000)], compressed=True)
     assert len(values_of(*await wire.fetch(topic, 0, max_bytes=350_000))) == 3
+
+
+async def test_records_left_unconverted_are_not_counted_as_sent(broker, wire, monkeypatch):
+    monkeypatch.setattr("tailrace_broker.native.fetch._MOST_CONVERTED_BYTES", 1)
+    topic, core = await wire.create("t", 2), broker._core
+    for partition in core.topics.partitions() * 3:
+        core.appender.submit(partition, wrap_batch(kafka_batches.batch_of(b"v")))
+    await until(lambda: not core.appender.waiting)
+    (result,) = (await wire.call(watch(topic, 0, 1))).results
+    assert len(values_of(result)) == core.metrics.records_out == 1
 
 
 async def test_a_position_outside_the_log_says_where_to_resume(wire):

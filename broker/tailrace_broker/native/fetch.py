@@ -99,12 +99,13 @@ class FetchSet:
             # Many failures go alone: they may fill a reply, and must not wait for memory.
             cursors = [] if len(results) > _MOST_PARTITIONS_A_READ else self._take_turns(results)
             wants = [Want(c.partition, c.offset, max_bytes) for c in cursors]
-            chunks, lease = await session.core.reader.read_many(wants, max_bytes)
+            chunks, lease = await session.core.reader.read_many(wants, max_bytes, counted=False)
             try:
-                await self._collect(cursors, chunks, results, max_bytes)
+                served = await self._collect(cursors, chunks, results, max_bytes)
             except BaseException:
                 lease.release()
                 raise
+            session.core.reader.count(wants, served)
             if results or self._requests or trio.current_time() >= deadline:
                 break
             lease.release()
@@ -170,10 +171,12 @@ class FetchSet:
         chunks: list[Chunk | Refusal],
         results: list[FetchResult],
         max_bytes: int,
-    ) -> None:
+    ) -> list[Chunk | Refusal]:
+        """Add to `results`, and return as much of each chunk as is among them."""
         room = min(max_bytes, _MOST_CONVERTED_BYTES)
         has_converted = False
-        for cursor, chunk in zip(cursors, chunks, strict=True):
+        served = chunks.copy()
+        for number, (cursor, chunk) in enumerate(zip(cursors, chunks, strict=True)):
             partition = cursor.partition
             try:
                 if isinstance(chunk, Refusal):
@@ -181,9 +184,11 @@ class FetchSet:
                 data: Buffer = chunk.data
                 next_offset = chunk.next_offset
                 if any(frame.header.is_kafka for frame in chunk.frames):
+                    served[number] = _before(chunk, 0)
                     if has_converted and room <= 0:
                         continue
                     data, next_offset = await self._convert(partition, chunk, room)
+                    served[number] = _before(chunk, next_offset)
                     room, has_converted = room - len(data), True
             except Refusal as refusal:
                 self._drop(cursor.key)
@@ -200,6 +205,7 @@ class FetchSet:
                 self._ready[cursor] = None  # Behind the others, if it has had its turn.
             else:
                 self._ready.pop(cursor, None)
+        return served
 
     async def _convert(self, partition: Partition, chunk: Chunk, room: int) -> tuple[Buffer, int]:
         """A chunk's first frames in the native encoding, and the offset after them."""
@@ -218,6 +224,11 @@ class FetchSet:
                 await trio.lowlevel.checkpoint()
             data += frame.data
         return data, chunk.next_offset
+
+
+def _before(chunk: Chunk, offset: int) -> Chunk:
+    frames = [frame for frame in chunk.frames if frame.header.next_offset <= offset]
+    return chunk._replace(frames=frames, data=chunk.data[: sum(len(f.data) for f in frames)])
 
 
 def _failure(
