@@ -168,6 +168,13 @@ def test_what_a_client_can_make_the_broker_keep_is_limited(tmp_path):
         assert wire.ask(m.ListGroups()).groups == (m.GroupSummary("g", "", "empty", 0, 0),)
 
 
+def test_a_member_cannot_wait_for_a_topic_that_could_never_exist(tmp_path):
+    with serving(tmp_path) as wire:
+        for name in "../x", "a b", "..":
+            assert wire.ask(heartbeat("g", "a", name)).name == "INVALID_NAME"
+        assert wire.ask(m.ListGroups()).groups == ()
+
+
 async def test_members_are_not_blamed_for_a_broker_that_stood_still(tmp_path, mock_clock):
     settings = Settings(data_dir=tmp_path)
     async with open_core(settings, Access(settings)) as core, trio.open_nursery() as nursery:

@@ -8,6 +8,7 @@ import trio
 from tailrace_protocol import messages
 from tailrace_protocol.errors import ErrorCode, Refusal
 from tailrace_storage.commits import StoredCommit
+from tailrace_storage.topics import check_topic_name
 
 from ..access import Kind, Principal, Right
 from .assignor import Key
@@ -65,6 +66,7 @@ class Groups:
         self._check_size(request)
         waiter = _Waiter()
         self._deliver(self._coordinator.heartbeat(request, link, waiter, trio.current_time()))
+        del request  # It may be large, and no budget counts it during the wait.
         await waiter.answered.wait()
         return waiter.assignment
 
@@ -184,6 +186,7 @@ class Groups:
         missing = [name for name, topic in found.items() if topic is None]
         for name in missing:
             self.registry.check_name(name, "topic")
+            check_topic_name(name)  # Or the member would wait for a topic that cannot be created.
         if len(missing) > (limit := self._settings.max_topics):
             raise Refusal(
                 ErrorCode.LIMIT_REACHED, f"a member cannot read over {limit} topics (max_topics)"
