@@ -22,6 +22,7 @@ from ._errors import DeliveryError
 from ._offsets import check_partition
 from ._options import ProducerOptions
 from ._partitioners import key_hash
+from ._reentry import refuse_reentry
 from ._serializers import BYTES, encoded
 from ._style import TICK, Style, Waiters
 
@@ -120,7 +121,7 @@ class Accumulator:
             try:
                 del batch.free
             except AttributeError:
-                pass
+                refuse_reentry()
             else:
                 try:
                     if batch.room >= size:
@@ -140,6 +141,8 @@ class Accumulator:
                 finally:
                     batch.free = True
             self._check_size(topic, size)
+            if self._lock.locked():
+                refuse_reentry()
             with self._lock:
                 if not self.has_room() or self.closed:
                     return None
@@ -149,6 +152,7 @@ class Accumulator:
         self, topic: str, values: Iterable[Any], keys: Iterable[Any] | None, partition: int | None
     ) -> BatchDelivery | None:
         """Take all of the records, over the budget if need be, or none. None if closed."""
+        refuse_reentry()
         state = self.topics[topic]
         values = column(values, self._options.values, "values")
         if keys is not None:
@@ -168,6 +172,7 @@ class Accumulator:
             ]
         cuts = [(number, *cut) for number, *columns in shares for cut in self._cut(topic, *columns)]
 
+        self.tick()  # A generator or a serializer may have taken any time.
         pieces = []
         with self._lock:
             if self.closed:

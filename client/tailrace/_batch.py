@@ -3,7 +3,8 @@
 import bisect
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, overload
 
@@ -54,6 +55,7 @@ class OutgoingBatch:
         "headers",
         "in_doubt",
         "in_flight",
+        "keeper",
         "keys",
         "lane",
         "reserved",
@@ -93,6 +95,8 @@ class OutgoingBatch:
         self.error: DeliveryError | None = None
         self.waiters = Waiters()
         self.watched: dict[int, int] = {}  # First record -> count, for each `wait`.
+        # Takes its failure if no `wait` does. A list, so that only one thread can pop it.
+        self.keeper: list[Callable[[list[OutgoingBatch]], None]] = []
 
     def claim(self) -> None:
         while True:
@@ -201,6 +205,18 @@ def merge_errors(errors: Sequence[DeliveryError], unlisted: int = 0) -> Delivery
     return DeliveryError(message, "unknown" if unknown else "not_delivered", records)
 
 
+def keep_unwatched(batches: Iterable[OutgoingBatch]) -> None:
+    """Hand a producer's failures that no `wait` will see to their keeper, each at most once."""
+    taken = []
+    for batch in batches:
+        if not batch.is_watched:
+            with suppress(IndexError):
+                keeper = batch.keeper.pop()
+                taken.append(batch)
+    if taken:
+        keeper(taken)
+
+
 class Piece(NamedTuple):
     """Consecutive records of one batch."""
 
@@ -221,6 +237,7 @@ async def _wait_for(pieces: Sequence[Piece]) -> None:
     except BaseException:  # Cancelled, so a failure is for `flush` to raise after all.
         for batch, first, _ in pieces:
             batch.watched.pop(first, None)
+        keep_unwatched(batch for batch, _, _ in pieces)
         raise
     if errors := list(dict.fromkeys(batch.error for batch, _, _ in pieces if batch.error)):
         raise merge_errors(errors)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ._bridge import Bridge
+from ._reentry import refuse_reentry
 from ._style import Sleep, Wake
 
 P = ParamSpec("P")
@@ -21,13 +22,16 @@ class BlockingStyle(Bridge):
         return time.monotonic()
 
     def alarm(self) -> tuple[Wake, Sleep]:
+        if self._cluster.forked:  # The child has no engine, so nothing would end the wait.
+            self._cluster.check()
         if threading.current_thread() is self.thread:
             raise RuntimeError("on_error runs on the client's own thread, so it must not wait")
         lock = threading.Lock()
         lock.acquire()
 
         async def sleep(timeout: float) -> None:
-            lock.acquire(timeout=min(timeout, _LONGEST_WAIT))
+            if not lock.acquire(timeout=min(timeout, _LONGEST_WAIT)):
+                refuse_reentry()
 
         return lock.release, sleep
 
@@ -53,6 +57,7 @@ def blocking(
 
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        refuse_reentry()
         return run(method(self._inner, *args, **kwargs))
 
     return call

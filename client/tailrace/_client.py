@@ -138,14 +138,17 @@ async def connect(
         raise RuntimeError("tailrace.connect is for Trio; in asyncio, use tailrace.aio.connect")
     cluster = Cluster(ClientOptions(address, user, password, tls, name, timeout, close_timeout))
     failure = None
-    async with trio.open_nursery() as nursery:
-        cluster.attach(nursery)
-        try:
-            async with opened(Client(TRIO, cluster)) as client:
-                yield client
-        except BaseException as error:  # Raised past the nursery, which would wrap it in a group.
-            failure = error
-        nursery.cancel_scope.shield = True
+    try:
+        async with trio.open_nursery() as nursery:
+            cluster.attach(nursery)
+            try:
+                async with opened(Client(TRIO, cluster)) as client:
+                    yield client
+            except BaseException as error:  # Raised past the nursery, which would wrap it.
+                failure = error
+            nursery.cancel_scope.shield = True
+    except BaseExceptionGroup as group:  # A signal handler raised while a background task ran.
+        failure = group.exceptions[0]
     if failure is not None:
         try:
             raise failure

@@ -22,7 +22,13 @@ def checked_headers(headers: AnyHeaders) -> tuple[Headers, int]:
     """A copy of the headers, and their size."""
     pairs = []
     size = 0
-    for pair in headers.items() if isinstance(headers, Mapping) else headers:
+    items: Iterable[Any] = headers
+    if type(headers) is not list:
+        if isinstance(headers, Mapping):
+            items = headers.items()
+        elif iter(items) is items:  # A `send` that has to wait reads them again.
+            raise TypeError("headers must be a list or a mapping, not an iterator; call list()")
+    for pair in items:
         if not isinstance(pair, (tuple, list)) or len(pair) != 2 or not isinstance(pair[0], str):
             raise TypeError(f"a header is a pair of a str and bytes, not {pair!r:.80}")
         name, content = pair

@@ -106,7 +106,13 @@ class Inbox:
                 parts = self._take(_HAND_RECORDS, spans=1)
                 if not parts:
                     return None
-                self._dealt, self.hand = parts[0][0], build_records(*parts[0])
+                try:
+                    self._dealt, self.hand = parts[0][0], build_records(*parts[0])
+                except BaseException:  # Ctrl-C, after which the program may read on.
+                    self._put_back(parts)
+                    raise
+                if self.readers:  # One that looked just now saw neither the chunk nor the hand.
+                    self.readers.wake()
             elif self._dealt and self._dealt.cursor.unacked == len(self.hand):
                 self._dealt.cursor.moved_at = now
             self.tick_ends = now + TICK
@@ -122,7 +128,7 @@ class Inbox:
             self._recall(put_back=True)
             parts = self._take(limit, spans=limit) if monotonic() < self.lease_ends else []
             if self._options.auto_ack:
-                self._last_batch += (span for span, _ in parts)
+                self._last_batch = [span for span, _ in parts]
         return Batch(parts) if parts else None
 
     def ack(self, item: Record[Any, Any] | Batch[Any, Any]) -> None:

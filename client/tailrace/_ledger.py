@@ -1,18 +1,18 @@
 """Settles a producer's batches, and sees to it that no failure goes unnoticed."""
 
+import inspect
 from collections import deque
 from contextlib import suppress
 from functools import partial
 
 from ._accumulator import Accumulator
-from ._batch import OutgoingBatch, merge_errors
+from ._batch import OutgoingBatch, keep_unwatched, merge_errors
 from ._errors import DeliveryError, logger
 from ._options import ProducerOptions
 from ._style import Style
 
 # About what Python spends on a failed batch, beyond its records.
 _BATCH_BYTES = 1024
-_WATCHED_BATCHES = 16
 
 
 class Ledger:
@@ -24,8 +24,6 @@ class Ledger:
         self._options = options
         self._style = style
         self._unseen: deque[OutgoingBatch] = deque()
-        # Their waiters have been woken, and might yet be cancelled before they run.
-        self._watched: deque[OutgoingBatch] = deque(maxlen=_WATCHED_BATCHES)
         self._unseen_bytes = 0
         self._unlisted = 0  # Failed records that there was no room to keep.
 
@@ -52,12 +50,11 @@ class Ledger:
     def raise_unseen(self) -> None:
         """Raise, once, the failures that nobody has been told of."""
         errors = []
-        for kept in self._unseen, self._watched:
-            with suppress(IndexError):  # Another thread may be flushing too.
-                while kept:
-                    batch = kept.popleft()
-                    if batch.error and not batch.is_watched:
-                        errors.append(batch.error)
+        with suppress(IndexError):  # Another thread may be flushing too.
+            while True:
+                batch = self._unseen.popleft()
+                if batch.error and not batch.is_watched:
+                    errors.append(batch.error)
         unlisted, self._unlisted, self._unseen_bytes = self._unlisted, 0, 0
         if errors:
             raise merge_errors(errors, unlisted)
@@ -67,7 +64,9 @@ class Ledger:
     def _tell(self, batch: OutgoingBatch) -> None:
         assert self._options.on_error and batch.error
         try:
-            self._options.on_error(batch.error)
+            if inspect.iscoroutine(result := self._options.on_error(batch.error)):
+                result.close()
+                raise TypeError("on_error returned a coroutine, which nothing would await")
         except Exception:
             logger.exception("on_error raised an exception")
             self._keep([batch])
@@ -76,12 +75,14 @@ class Ledger:
             self._accumulator.callers.wake()
 
     def _keep(self, batches: list[OutgoingBatch]) -> None:
-        if errors := [batch.error for batch in batches if batch.error and not batch.is_watched]:
-            logger.error("%s", merge_errors(errors))
         for batch in batches:
-            if batch.is_watched:
-                self._watched.append(batch)
-            elif self._unseen_bytes < 2 * self._options.buffer_bytes:
+            batch.keeper.append(self._hold)
+        keep_unwatched(batches)
+
+    def _hold(self, batches: list[OutgoingBatch]) -> None:
+        logger.error("%s", merge_errors([batch.error for batch in batches if batch.error]))
+        for batch in batches:
+            if self._unseen_bytes < 2 * self._options.buffer_bytes:
                 self._unseen_bytes += batch.reserved + _BATCH_BYTES
                 self._unseen.append(batch)
             else:  # A producer that never flushes must not hoard failed records without end.

@@ -54,7 +54,7 @@ class Member:
         self._inbox = inbox
         self._cursors = cursors
         self._on_change = on_change
-        self._id = os.urandom(8).hex()
+        self._id = ""
         self._version = 0
         self._poll = trio.CancelScope()
         self._was_stuck = False
@@ -62,6 +62,8 @@ class Member:
         self._loss: str | None = None
 
     async def join(self, tasks: Tasks) -> None:
+        # Not before: a consumer that is made and then forked is a member of its own in each child.
+        self._id = self._id or os.urandom(8).hex()
         await self._cluster.retry(lambda: self._heartbeat(0))
         for task in self._stay, self._give_back, self._commit_regularly:
             tasks.spawn(task)

@@ -1,5 +1,6 @@
 """The arguments of `connect`, `producer` and `consumer`, checked before anything starts."""
 
+import inspect
 import os
 import ssl
 import sys
@@ -99,6 +100,11 @@ def _seconds(_: object, field: "attrs.Attribute[float]", value: float) -> None:
         )
 
 
+def _text(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{field.name} must be a str, not {type(value).__name__}")
+
+
 def _one_of(*choices: object, or_function: bool = False) -> Any:
     def check(_: object, field: "attrs.Attribute[object]", value: object) -> None:
         if value not in choices and not (or_function and callable(value)):
@@ -137,10 +143,10 @@ def _client_name(name: str | None) -> str:
 @attrs.frozen
 class ClientOptions:
     address: Address = attrs.field(converter=parse_address)
-    user: str | None
-    password: str | None = attrs.field(repr=False)
+    user: str | None = attrs.field(validator=_text)
+    password: str | None = attrs.field(repr=False, validator=_text)
     tls: ssl.SSLContext | None = attrs.field(converter=_tls_context)
-    name: str = attrs.field(converter=_client_name)
+    name: str = attrs.field(converter=_client_name, validator=_text)
     timeout: float = attrs.field(validator=_seconds)
     close_timeout: float = attrs.field(validator=_seconds)
 
@@ -163,11 +169,15 @@ class ProducerOptions:
         validator=_one_of(None, or_function=True)
     )
 
+    def __attrs_post_init__(self) -> None:
+        if inspect.iscoroutinefunction(self.on_error):
+            raise TypeError("on_error is called and not awaited, so it must not be async")
+
 
 @attrs.frozen
 class ConsumerOptions:
     topics: tuple[str, ...]
-    group: str | None
+    group: str | None = attrs.field(validator=_text)
     partitions: tuple[int, ...] | None
     start: Place | StartFunction
     until: Literal["end"] | datetime | None

@@ -52,6 +52,8 @@ class Cursor:
         self.epoch = NO_EPOCH
         self.from_log_start = False  # It wants whatever is oldest, so it can miss nothing yet.
         self.end: int | None = None
+        # An offset and epoch that a power cut took from the log. A fetch says where to go on.
+        self.cut_off: tuple[int, int] | None = None
         self.active = True  # False once it is being given back, or is lost.
         self.spans: deque[Span] = deque()
         self.unacked = 0  # Records in `spans` past the unbroken run of those that are done.
@@ -62,7 +64,9 @@ class Cursor:
     @property
     def is_fetched(self) -> bool:
         """Whether everything up to the consumer's `until` has arrived."""
-        return self.end is not None and self.offset is not None and self.offset >= self.end
+        if self.end is None or self.offset is None:
+            return False
+        return self.offset >= self.end and (self.offset, self.epoch) != self.cut_off
 
     def advance(self) -> int:
         """Move `done` over the unbroken run of finished records, and return how many they are."""

@@ -10,7 +10,7 @@ import trio
 from tailrace_protocol.messages import Position, TopicRoute
 
 from ._cluster import ROUTE_REFRESH, Cluster
-from ._errors import ClosedError, TailraceError
+from ._errors import ClosedError, TailraceError, UnknownTopic
 from ._fetcher import Fetcher
 from ._inbox import Inbox
 from ._member import Member
@@ -39,7 +39,7 @@ class Subscription:
         self._fetcher = Fetcher(cluster, options, inbox, self._review)
         self._member = None
         if options.group is not None:
-            self._member = Member(cluster, options, inbox, self.cursors, self._add)
+            self._member = Member(cluster, options, inbox, self.cursors, self._reassigned)
         self._tasks: Tasks | None = None
         self._starting = trio.Lock()
         self._started = False
@@ -134,6 +134,21 @@ class Subscription:
             ]
         )
 
+    def _reassigned(self, added: list[Cursor]) -> None:
+        self._add(added)
+        if self._tasks and not added:
+            self._tasks.spawn(self._check_topics)
+
+    async def _check_topics(self) -> None:
+        """A group takes a deleted topic's partitions away, perhaps before any fetch has failed."""
+        try:
+            await self._routes()
+        except UnknownTopic as error:
+            message = f"a topic was deleted while it was being read: {error}"
+            raise UnknownTopic(message, error.code) from None
+        except TailraceError:
+            pass  # Heartbeats meet the same trouble, and report it.
+
     def _add(self, cursors: list[Cursor]) -> None:
         self._fetcher.prune()
         for cursor in cursors:
@@ -151,6 +166,10 @@ class Subscription:
         if self._ends is not None and cursor.end is None:
             end = self._ends.get(cursor.name)
             cursor.end = end.offset if end else 0
+            # Whatever is written after the end has the end's epoch, or a later one.
+            commit = cursor.committed
+            if end and commit and commit.offset > end.offset and 0 <= commit.epoch < end.epoch:
+                cursor.cut_off = commit.offset, commit.epoch
 
     def _is_fetched(self) -> bool:
         return all(cursor.is_fetched or not cursor.active for cursor in self.cursors.values())

@@ -27,6 +27,7 @@ from ._options import (
 )
 from ._partitioners import Partitioner
 from ._records import Batch, Record
+from ._reentry import refuse_reentry
 from ._resource import Resource, close_after
 from ._serializers import DEFAULT, K, Serializer, V
 
@@ -71,6 +72,7 @@ class _Shell:
 
     def close(self) -> None:
         """Flush or commit, for at most the client's `close_timeout`."""
+        refuse_reentry()
         run(self._inner.aclose())
 
 
@@ -236,6 +238,7 @@ class Client:
 
     def close(self) -> None:
         """Close its producers and consumers, within `close_timeout`, and end its thread."""
+        refuse_reentry()
         self.__exit__(None, None, None)
 
     def producer(

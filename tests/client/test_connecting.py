@@ -236,3 +236,25 @@ def test_importing_the_client_loads_neither_asyncio_nor_the_broker():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "tailrace.sync" in loaded
     assert not {"asyncio", "tailrace_broker", "tailrace_storage"} & set(loaded)
+
+
+def test_a_name_that_is_not_text_is_refused_before_anything_is_dialled(broker):
+    for arguments in {"user": 1, "password": ""}, {"user": "", "password": b""}, {"name": 1}:
+        with pytest.raises(TypeError, match="must be a str"):
+            tailrace.sync.connect(broker.address, **arguments)
+    with tailrace.sync.connect(broker.address) as client, pytest.raises(TypeError, match="group"):
+        client.consumer("orders", group=1)
+
+
+def test_an_exit_raised_inside_a_background_task_leaves_unwrapped(broker, topic, monkeypatch):
+    def as_a_signal_handler_would(*arguments, **options):
+        monkeypatch.undo()
+        raise SystemExit(3)
+
+    async def main():
+        async with tailrace.connect(broker.address, close_timeout=0.01) as client:
+            monkeypatch.setattr("tailrace._batch.encode_frame", as_a_signal_handler_would)
+            await client.producer().send_and_wait(topic, b"")
+
+    with pytest.raises(SystemExit):
+        trio.run(main)

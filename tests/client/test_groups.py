@@ -1,8 +1,12 @@
 """What a group commits and how its partitions move, in every style."""
 
+import shutil
+
 import pytest
 
 import tailrace
+import tailrace.sync
+from tailrace_broker.testing import running_broker
 from tests.support.client_styles import (
     commits,
     drain,
@@ -297,3 +301,37 @@ async def test_abandoned_joins_leave_a_healthy_member_consuming(client, topic, g
 
         await style.together(consume, disturb)
     assert sorted(seen, key=int) == numbered(40)
+
+
+@in_every_style
+async def test_a_member_with_no_fetch_under_way_is_told_of_its_topic_s_deletion(
+    client, topic, group, style
+):
+    await fill(client, topic, numbered(1000))
+    async with client.consumer(topic, group=group, prefetch_bytes=1) as consumer:
+        await anext(consumer)  # The rest fill its budget.
+        await client.delete_topic(topic)
+        await style.until(lambda: not consumer.assignment)
+        with pytest.raises(tailrace.UnknownTopic, match="deleted"):
+            await style.poll(consumer, 10)
+
+
+def test_until_end_tells_a_group_whose_commit_was_cut_from_the_log(tmp_path):
+    data, saved = tmp_path / "data", tmp_path / "saved"
+
+    def produce_and_drain(values):
+        with running_broker(data) as broker, tailrace.sync.connect(broker.address) as client:
+            client.producer().send_batch("t", values).wait()
+            consumer, seen = client.consumer("t", group="g", until="end"), []
+            try:
+                seen += [record.value for record in consumer]
+            except tailrace.OffsetsLost as lost:
+                seen += [lost.resume_offset, *(record.value for record in consumer)]
+            return seen
+
+    assert produce_and_drain([b"kept"]) == [b"kept"]
+    shutil.copytree(data / "topics", saved)
+    assert produce_and_drain([b"cut"] * 3) == [b"cut"] * 3
+    shutil.rmtree(data / "topics")
+    saved.rename(data / "topics")
+    assert produce_and_drain([b"new"]) == [1, b"new"]

@@ -1,5 +1,6 @@
 """The inbox against a plain model: what it hands out, and how far it lets a commit go."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -72,3 +73,30 @@ def test_records_come_once_in_order_and_a_commit_stops_at_the_first_not_done(
     assert seen[0] == stored[0]
     assert (cursors[0].done.offset if cursors[0].done else 0) == ends[0]
     assert (inbox.buffered_bytes, inbox.has_work_out) == (0, False)
+
+
+def test_batches_that_are_acknowledged_by_hand_are_not_kept():
+    inbox, *_ = filled_inbox([(0, [True] * 6)], auto_ack=True)
+    for _ in range(6):
+        inbox.finish_previous()
+        inbox.ack(inbox.next_batch(1))
+    assert len(inbox._last_batch) == 1
+
+
+def test_ctrl_c_while_records_are_built_consumes_none_of_them(monkeypatch):
+    def interrupted(span, columns):
+        raise KeyboardInterrupt
+
+    inbox, *_ = filled_inbox([(0, [True] * 3), (0, [True])], auto_ack=True)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tailrace._inbox.build_records", interrupted)
+        inbox.next_record()
+    assert [record.offset for record in iter(inbox.next_record, None)] == [0, 1, 2, 3]
+
+
+def test_a_reader_that_looks_while_records_are_built_is_woken():
+    inbox, *_ = filled_inbox([(0, [True] * 3)], auto_ack=False)
+    woken = []
+    inbox.readers.add(lambda: woken.append(inbox.is_readable()))
+    inbox.next_record()
+    assert woken == [True]

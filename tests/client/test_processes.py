@@ -166,6 +166,91 @@ def test_fork_is_safe_before_first_use_and_an_error_after_it(broker, spawn, topi
     assert values == [b"child, flushed at exit", b"parent, flushed at exit"]
 
 
+def test_a_wait_after_a_fork_is_an_error_and_not_a_hang(proxy, spawn, topic):
+    script = """
+        import os, signal, sys, tailrace.sync
+        address, topic = sys.argv[1:]
+        producer = tailrace.sync.connect(address, close_timeout=0.01).producer()
+        producer.send_and_wait(topic, b"")
+        input("freeze\\n")
+        deliveries = producer.send(topic, b""), producer.send_batch(topic, [b""])
+        if not os.fork():
+            signal.alarm(20)
+            for delivery in deliveries:
+                try:
+                    delivery.wait()
+                except tailrace.ForkedError:
+                    print("refused")
+            sys.exit()
+        os.wait()
+    """
+    process = spawn(script, proxy.address, topic)
+    assert process.stdout.readline() == "freeze\n"
+    proxy.freeze()
+    assert process.communicate("\n", timeout=60)[0].split() == ["refused"] * 2
+
+
+def test_a_consumer_made_before_a_fork_is_another_member_in_each_child(broker, spawn, topic):
+    script = """
+        import os, sys, tailrace.sync
+        address, topic = sys.argv[1:]
+        client = tailrace.sync.connect(address)
+        consumer = client.consumer(topic, group=topic)
+        child = os.fork()
+        with consumer:
+            print("joined", flush=True)
+            sys.stdin.read()
+        if child:
+            os.wait()
+    """
+    with tailrace.sync.connect(broker.address) as client:
+        client.create_topic(topic, partitions=2)
+        process = spawn(script, broker.address, topic)
+        assert (process.stdout.readline() + process.stdout.readline()).count("joined") == 2
+        members = client.describe_group(topic).members
+        process.communicate(timeout=60)
+    assert len(members) == 2
+
+
+def test_a_signal_handler_that_calls_into_an_interrupted_send_never_hangs(broker, spawn, topic):
+    script = """
+        import signal, sys, tailrace.sync
+        address, topic = sys.argv[1:]
+        client = tailrace.sync.connect(address)
+        producer = client.producer()
+
+        def handler(*_):
+            for call in (
+                producer.flush,
+                lambda: producer.send(topic, b"never"),
+                lambda: producer.send_batch(topic, [b"never"]),
+                producer.close,
+                client.close,
+            ):
+                try:
+                    call()
+                except RuntimeError as error:
+                    print("signal handler" in str(error))
+
+        def interrupt_under_the_lock(frame, event, argument):
+            if event == "call" and frame.f_code.co_name == "stamp":
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGTERM)
+
+        def values():
+            producer.flush()  # No lock is held while the application's own code runs.
+            yield b"first"
+
+        signal.signal(signal.SIGTERM, handler)
+        producer.send_batch(topic, values())
+        sys.setprofile(interrupt_under_the_lock)
+        producer.send(topic, b"interrupted", timestamp=1)
+    """
+    output, errors = spawn(script, broker.address, topic).communicate(timeout=30)
+    assert output.split() == ["True"] * 5, errors
+    assert [record.value for record in broker.records(topic)] == [b"first", b"interrupted"]
+
+
 FLUSH = """
     import asyncio, sys, tailrace, trio
     address, topic = sys.argv[1:]

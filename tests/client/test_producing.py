@@ -5,6 +5,8 @@ import zlib
 from datetime import UTC, datetime
 
 import pytest
+import trio
+import trio.testing
 
 import tailrace
 from tests.support.client_styles import drain, in_async_styles, in_every_style, numbered
@@ -108,6 +110,7 @@ async def test_a_bad_record_fails_its_own_call_and_no_other(client, topic):
         (TypeError, "not int", {"value": b"", "key": 5}),
         (TypeError, "a pair", {"value": b"", "headers": ["ab"]}),
         (TypeError, "header 'a' must be bytes", {"value": b"", "headers": [("a", "b")]}),
+        (TypeError, "an iterator", {"value": b"", "headers": iter([("a", b"b")])}),
         (TypeError, "milliseconds", {"value": b"", "timestamp": 1.5}),
         (ValueError, "out of range", {"value": b"", "timestamp": 10**19}),
         (ValueError, "time zone", {"value": b"", "timestamp": datetime(2020, 1, 1)}),
@@ -219,6 +222,50 @@ async def test_a_failure_is_still_raised_if_on_error_breaks(client, topic):
     with pytest.raises(tailrace.DeliveryError):
         async with client.producer(on_error=lambda error: 1 / 0) as producer:
             await producer.send(topic, b"")
+
+
+@in_every_style
+async def test_an_async_on_error_cannot_swallow_a_failure(client, topic):
+    async def on_error(error):
+        pass
+
+    with pytest.raises(TypeError, match="must not be async"):
+        client.producer(on_error=on_error)
+    await client.create_topic(topic, settings={"cleanup": "compact"})
+    with pytest.raises(tailrace.DeliveryError):
+        async with client.producer(on_error=lambda error: on_error(error)) as producer:
+            await producer.send(topic, b"")
+
+
+async def test_every_failure_that_a_cancelled_wait_was_to_see_is_raised(proxy, topic, caplog):
+    async with tailrace.connect(proxy.address, close_timeout=0.01) as client:
+        producer = client.producer(batch_bytes=1)
+        await producer.send_and_wait(topic, b"")
+        proxy.freeze()
+        delivery = await producer.send_batch(topic, numbered(40))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(delivery.wait)
+            await trio.testing.wait_all_tasks_blocked()
+            nursery.cancel_scope.cancel()
+            producer._sender._fail_all("it failed before the cancelled task ran")
+        assert "39 more failed" in caplog.text
+        with pytest.raises(tailrace.DeliveryError) as raised:
+            await producer.flush()
+    assert [record.raw_value for record in raised.value.records] == numbered(40)
+
+
+@in_every_style
+async def test_records_of_a_slow_generator_are_dated_when_they_are_queued(client, topic):
+    times = []
+
+    def slowly():
+        time.sleep(0.01)
+        times.append(int(time.time() * 1000))
+        yield b""
+
+    async with client.producer() as producer:
+        await producer.send_batch(topic, slowly())
+    assert (await drain(client, topic))[0].timestamp >= times[0]
 
 
 @in_every_style
