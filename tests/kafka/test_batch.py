@@ -192,6 +192,17 @@ def test_inflating_stops_at_the_limit_and_never_reaches_the_bad_end_of_the_data(
     assert refusal_of(decoded, bomb, 2 * LIMIT).code == ErrorCode.TOO_LARGE
 
 
+@pytest.mark.parametrize(
+    ("codec", "start", "piece"),
+    [("gzip", b"", gzip.compress(b"")), ("snappy", b"\x82SNAPPY\x00" + bytes(8), b"\0\0\0\1\0")],
+    ids=["gzip", "snappy"],
+)
+def test_pieces_that_hold_nothing_still_count_against_the_limit(codec, start, piece):
+    hollow = altered(GOOD, inside=start + piece * 20_000, attributes=CODECS[codec])
+    assert refusal_of(decoded, hollow, LIMIT).code == ErrorCode.TOO_LARGE
+    assert might_inflate_past(wrap_batch(hollow), LIMIT)
+
+
 def test_a_snappy_block_that_announces_four_gigabytes_is_refused_unread():
     bomb = altered(GOOD, inside=b"\xff\xff\xff\xff\x0f", attributes=CODECS["snappy"])
     assert refusal_of(decoded, bomb).code == ErrorCode.TOO_LARGE

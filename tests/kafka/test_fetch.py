@@ -105,6 +105,18 @@ def test_reading_ahead_changes_no_answer_and_keeps_no_memory(broker, wire):
     wait_until(lambda: broker._core.pool.used_bytes == 0, "the buffers to be returned")
 
 
+def test_records_left_unconverted_are_not_counted_as_fetched(broker, wire):
+    topic = wire.create(3)
+    with tailrace.sync.connect(broker.address) as client, client.producer() as producer:
+        for partition in (0, 1, 2) * 4:
+            producer.send(topic, bytes(500_000), partition=partition).wait()
+    request = fetching(topic, {0: 0, 1: 0, 2: 0}, partition_max_bytes=8 << 20, max_bytes=8 << 20)
+    served = [len(values_of(each)) for each in wire.ask("Fetch", **request).responses[0].partitions]
+    partitions = broker._core.topics.find(topic).partitions
+    assert served == [each.records_out for each in partitions] == [4, 4, 1]
+    assert [each.bytes_out // 500_000 for each in partitions] == served
+
+
 def test_an_offset_outside_the_log_is_refused_without_a_wait(wire):
     topic = wire.create()
     wire.produce(topic, batch_of(b"a", b"b"))

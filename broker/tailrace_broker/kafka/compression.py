@@ -16,6 +16,9 @@ _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _GZIP_PIECE_BYTES = 1 << 14
 _XERIAL_MAGIC = b"\x82SNAPPY\x00"
 _XERIAL_HEADER_BYTES = 16
+# Each gzip member or snappy block costs time even if it is empty, so the limit bounds their number.
+# No more than the shortest piece times its format's ratio, or `might_exceed` would be wrong.
+_LIMIT_BYTES_A_PIECE = 80
 
 
 def might_exceed(codec: int, compressed_bytes: int, limit: int) -> bool:
@@ -37,7 +40,8 @@ def inflate(codec: int, data: memoryview, limit: int) -> Buffer:
         if codec != SNAPPY:
             return memoryview(getattr(cramjam, name).decompress(data, max_output_size=limit))
         inflated = bytearray()
-        for block in _snappy_blocks(data):
+        for before, block in enumerate(_snappy_blocks(data)):
+            _check_pieces(before, limit)
             if len(inflated) + cramjam.snappy.decompress_raw_len(block) > limit:
                 raise _too_large(limit)
             inflated += cramjam.snappy.decompress_raw(block)
@@ -50,8 +54,10 @@ def inflate(codec: int, data: memoryview, limit: int) -> Buffer:
 
 def _gunzip(data: memoryview, limit: int) -> Buffer:
     inflated = bytearray()
-    at = 0
+    at = members = 0
     while at < len(data):  # A gzip stream is any number of members.
+        _check_pieces(members, limit)
+        members += 1
         member = zlib.decompressobj(_GZIP_WINDOW)
         while not member.eof:
             # In pieces, as zlib copies whatever input follows the end of a member.
@@ -80,6 +86,15 @@ def _snappy_blocks(data: memoryview) -> Iterator[Buffer]:
         if at > len(data):
             raise corrupt("a snappy block of the Kafka batch is cut short")
         yield data[start:at]
+
+
+def _check_pieces(count: int, limit: int) -> None:
+    if count * _LIMIT_BYTES_A_PIECE > limit:
+        raise ProtocolError(
+            ErrorCode.TOO_LARGE,
+            f"the Kafka batch is compressed in more than {count} pieces, which is too many for "
+            f"max_uncompressed_bytes ({limit})",
+        )
 
 
 def _too_large(limit: int) -> ProtocolError:

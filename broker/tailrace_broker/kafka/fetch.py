@@ -134,22 +134,28 @@ class _Fetch:
             if isinstance(chunk, Refusal):
                 result |= outcome(chunk)
             elif chunk.frames:
-                await self._fill(result, want, chunk.frames)
+                served = chunk.frames[: await self._fill(result, want, chunk.frames)]
+                data = chunk.data[: sum(len(frame.data) for frame in served)]
+                self._core.reader.count([want], [chunk._replace(frames=served, data=data)])
                 result |= _extent(want.partition)  # Never less than what has been read.
 
-    async def _fill(self, result: Body, want: Want, frames: list[Frame]) -> None:
+    async def _fill(self, result: Body, want: Want, frames: list[Frame]) -> int:
+        """Returns how many frames were served to their end. The rest will be read again."""
         batches: list[Buffer] = []
+        served = 0
         try:
             for frame in frames:
                 if frame.header.is_kafka:
                     batches.append(unwrap_batch(frame))
                 elif not await self._convert(frame, want.offset, batches):
                     break
+                served += 1
         except ProtocolError as error:
             if not batches:
                 result |= outcome(self._core.reader.malformed(want.partition, frame, error))
         result["records"] = batches
         self._call.leased_bytes += sum(map(len, batches))
+        return served
 
     async def _convert(self, frame: Frame, offset: int, batches: list[Buffer]) -> bool:
         """Add a native frame's records to `batches`. False if there was no room for them all."""
@@ -166,12 +172,12 @@ class _Fetch:
                 await stack.enter_async_context(self._call.session.large_conversion)
                 records = await trio.to_thread.run_sync(decode_records, frame)
             for batch in convert_records(header, records, offset):
+                if self._conversion_room <= 0:
+                    return False
                 batches.append(batch)
                 self._call.resources.enter_context(self._core.pool.charge(len(batch)))
                 self._conversion_room -= len(batch)
                 await self._call.pace()
-                if self._conversion_room <= 0:
-                    return False
         return True
 
 

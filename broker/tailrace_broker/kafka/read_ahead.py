@@ -56,7 +56,7 @@ class ReadAhead:
         self._guess: _Guess | None = None
 
     async def read(self, wants: list[Want], max_bytes: int) -> Reads:
-        """As `Reader.read_many`. It guesses only for a consumer that did as expected last time."""
+        """As an uncounted `Reader.read_many`. It guesses only if the last fetch was as expected."""
         core = self._core
         is_expected = self._expected == (set(wants), max_bytes)
         guess, self._guess = self._guess, None
@@ -66,7 +66,6 @@ class ReadAhead:
             guess.keeping.cancel()
         if reads is None:
             reads = await core.reader.read_many(wants, max_bytes, counted=False)
-        core.reader.count(wants, reads.results)
 
         following = [
             want._replace(offset=chunk.next_offset)
