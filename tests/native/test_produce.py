@@ -1,8 +1,10 @@
 import attrs
 import pytest
+import trio
 
 from tailrace_protocol import ErrorCode, encode_frame
 from tailrace_protocol import messages as m
+from tailrace_protocol.envelope import decode_message
 from tailrace_protocol.frame import FLAG_KAFKA, write_header
 from tests.support.wire import batch_of, until, values_of
 
@@ -106,6 +108,21 @@ async def test_a_batch_overtakes_a_refused_one_only_when_its_producer_says_so(wi
     assert codes == [ErrorCode.KEY_REQUIRED, ErrorCode.OUT_OF_SEQUENCE]
     reply = await wire.call(m.Produce((attrs.evolve(keyed, oldest=True),)))
     assert reply.results == (m.ProduceResult(0),)
+
+
+async def test_a_request_of_many_batches_is_decoded_off_the_loop_and_keeps_its_place(
+    wire, monkeypatch
+):
+    def decode(payload):
+        on_loop.append(trio.lowlevel.in_trio_task())
+        return decode_message(payload)
+
+    topic, on_loop = await wire.create("t"), []
+    monkeypatch.setattr("tailrace_broker.native.connection.decode_message", decode)
+    for count in (3000, 1):
+        await wire.send(m.Produce((batch_of(topic, [b"v"]),) * count))
+    offsets = [r.base_offset for _ in range(2) for r in (await wire.receive()).message.results]
+    assert (offsets, on_loop) == (list(range(3001)), [False, True])
 
 
 async def test_a_missing_topic_or_partition_is_named(wire):

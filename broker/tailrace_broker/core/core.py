@@ -27,7 +27,7 @@ from .upkeep import Upkeep
 from .workers import Workers
 
 # Apart, so that a slow sync never holds up a read, a commit or a new topic.
-_THREADS = {"append": 8, "read": 4, "commit": 1, "admin": 2, "upkeep": 2, "inflate": 1}
+_THREADS = {"append": 8, "read": 4, "commit": 1, "admin": 2, "upkeep": 2, "decode": 1}
 _CONTROL_SHARE = 8
 
 

@@ -110,7 +110,7 @@ class Topics:
         async with self._changing:
             self._check_name(name)
             if name in self._by_name:
-                raise Refusal(ErrorCode.TOPIC_EXISTS, f"topic {name} exists already")
+                raise Refusal(ErrorCode.TOPIC_EXISTS, f"topic {name} already exists")
             if len(self._by_name) >= self._settings.max_topics:
                 raise _limit("max_topics", self._settings.max_topics)
             count = self._settings.default_partitions if partitions is None else partitions

@@ -28,6 +28,8 @@ _PRODUCE_TYPE = next(
 _BATCH_COUNT_AT = 6  # After the type and the correlation id.
 # Roughly what the objects of a request and of its reply take.
 _BYTES_PER_BATCH, _BYTES_PER_CONTROL_BYTE = 1024, 16
+# A request with more items is decoded on a thread, from which the loop can take the GIL.
+_INLINE_BYTES, _INLINE_OVERHEAD_BYTES = 32 * 1024, 2 << 20
 
 
 async def serve_connection(core: Core, peer: Peer) -> None:
@@ -106,12 +108,17 @@ async def _serve_requests(session: Session, fetch_set: FetchSet) -> None:
     peer = session.peer
     while lease := await peer.receive(LENGTH, _carries_records, _overhead):
         try:
-            correlation_id, type_id, request = decode_message(lease.view)
+            size = len(lease.view)
+            if size > _INLINE_BYTES and _overhead(lease.view, size) > _INLINE_OVERHEAD_BYTES:
+                decoding = session.core.workers["decode"].run(decode_message, lease.view)
+                correlation_id, type_id, request = await decoding
+            else:
+                correlation_id, type_id, request = decode_message(lease.view)
             # A login that has lapsed ends the connection, so that the client logs in again.
             if not session.principal.is_current:
                 message = "the user has been changed or removed; log in again"
                 raise Refusal(ErrorCode.AUTHENTICATION_FAILED, message)
-        except Refusal:
+        except BaseException:
             lease.release()
             raise
         session.in_flight += 1

@@ -61,7 +61,7 @@ async def produce(
                 size, limit = frame.header.uncompressed_bytes, core.settings.max_uncompressed_bytes
                 if frame.header.flags == FLAG_ZLIB and _INLINE_INFLATE_BYTES < size <= limit:
                     check = partial(check_body, frame, max_uncompressed_bytes=limit)
-                    has_keys = await core.workers["inflate"].run(check)
+                    has_keys = await core.workers["decode"].run(check)
                 else:
                     cost += size
                     has_keys = check_body(frame, max_uncompressed_bytes=limit)
