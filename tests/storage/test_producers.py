@@ -4,7 +4,7 @@ import pytest
 
 from tailrace_broker.kafka.batch import wrap_batch
 from tailrace_protocol.errors import ErrorCode, Refusal
-from tailrace_protocol.frame import SEQUENCE_MODULUS
+from tailrace_protocol.frame import SEQUENCE_MODULUS, Frame
 from tailrace_protocol.messages import PRODUCER_WINDOW
 from tailrace_storage.log import Batch
 from tailrace_storage.retention import delete_records
@@ -77,3 +77,17 @@ def test_the_producer_that_is_idle_longest_is_forgotten_and_can_go_on():
     bench.cut_power()
     assert list(bench.log.producers.states) == [3, 1, 4]
     assert send(bench.log, numbered(2, 2, may_jump=True)) == [10]
+
+
+def test_what_is_remembered_levels_off_under_100_000_producers():
+    log = Bench(segment_bytes="100MB").log
+    header, data = numbered(0).frame
+    remembered = []
+    for first in range(0, 100_000, 10_000):
+        # The log goes by the decoded header, so the frames need not be encoded one by one.
+        headers = (header._replace(producer_id=first + n) for n in range(10_000))
+        offsets = send(log, *(Batch(Frame(each, data), may_jump=True) for each in headers))
+        assert offsets[-1] == 2 * (first + 9_999)
+        remembered.append(sum(map(len, log.producers.states.values())))
+    assert set(remembered) == {remembered[0]}
+    assert send(log, numbered(2, producer=0, may_jump=True)) == [200_000]
