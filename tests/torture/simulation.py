@@ -117,7 +117,7 @@ class Simulation:
         self._has_failed_sync = False
         if is_last:
             return
-        self._arm(most_calls=self._random.choice((30, 100, 500)))
+        self._arm(most_calls=self._random.choice((20, 80, 350)))
         async with trio.open_nursery() as nursery:
             for name, task in supervised_tasks(core, {}).items():
                 nursery.start_soon(task, name=name)  # Unsupervised, so that no fault is hidden.
