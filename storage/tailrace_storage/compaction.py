@@ -14,8 +14,9 @@ from tailrace_protocol.frame import FLAG_ZLIB, Frame
 from tailrace_protocol.records import Records, reencode_frame
 
 from .checkpoint import Compacted
+from .index import NO_TIME
 from .log import PartitionLog
-from .reading import OpenSegment, index_of, open_at, tag_of
+from .reading import OpenSegment, index_of, open_at, summary_of, tag_of
 from .rewriter import Rewriter
 from .scan import Found, Hole, Place, scan
 from .segment import (
@@ -60,8 +61,7 @@ def compact(log: PartitionLog) -> Generator[None, None, None]:
     """
     with contextlib.closing(_Pass(log).run()) as steps:
         while True:
-            with log.upkeep_lock:
-                log.require_open()
+            with log.upkeep():
                 if next(steps, True):
                     return
             yield
@@ -161,10 +161,7 @@ class _Pass:
                 with open_at(log, offset) as opened:
                     if opened.segment.base_offset != offset:  # Retention has overtaken the pass.
                         return offset
-                    if inputs and (
-                        rewriter.segment.size + opened.size > log.settings.roll_bytes
-                        or opened.end_offset - base_offset > MAX_SEGMENT_OFFSETS
-                    ):
+                    if inputs and not self._fits(opened, rewriter):
                         break
                     is_changed |= yield from self._rewrite_segment(opened, rewriter)
                 inputs.append(opened.segment)
@@ -177,15 +174,29 @@ class _Pass:
             rewriter.abandon()
         return offset
 
+    def _fits(self, opened: OpenSegment, out: Rewriter) -> bool:
+        settings, began = self._log.settings, out.index.first_append_time
+        # A segment expires with its newest record, so one that always took more in never would.
+        expires = settings.deletes and settings.retention_time is not None and began != NO_TIME
+        if expires and summary_of(self._log, opened).last_append_time - began > settings.roll_time:
+            return False
+        return (
+            out.segment.size + opened.size <= settings.roll_bytes
+            and opened.end_offset - out.segment.base_offset <= MAX_SEGMENT_OFFSETS
+        )
+
     def _rewrite_segment(self, opened: OpenSegment, out: Rewriter) -> Generator[None, None, bool]:
         is_changed = False
         tag = tag_of(self._log, opened.segment, opened.file)
-        start = Place(SEGMENT_HEADER_BYTES, opened.segment.base_offset)
+        offset = opened.segment.base_offset
+        start = Place(SEGMENT_HEADER_BYTES, offset)
         for item in scan(opened.file, tag, start, opened.size, bodies=True):
             if isinstance(item, Hole):
                 out.copy_damage(opened.file, item)
                 continue
             header = item.header
+            self._note_lost(offset, header.base_offset)
+            offset = header.next_offset
             records = self._decode(opened, item) if header.base_offset < self._reached else None
             keep = self._choose(records) if records else []
             if not header.record_count or (keep and not any(keep)):
@@ -196,7 +207,14 @@ class _Pass:
                 out.keep(_thin(item.frame, records.select(keep)))
             is_changed |= not all(keep)
             yield from self._pace(item)
+        self._note_lost(offset, opened.end_offset)
         return is_changed
+
+    def _note_lost(self, first_offset: int, next_offset: int) -> None:
+        """By folder, as the pass may be about to move the damaged bytes to another file."""
+        log = self._log
+        if (first_offset := max(first_offset, log.log_start)) < next_offset:
+            log.note_damage(first_offset, next_offset, f"compaction found it in {log.folder}")
 
     def _choose(self, records: Records) -> list[bool]:
         offsets = records.offsets

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tailrace_protocol.errors import ErrorCode, Refusal
@@ -47,7 +47,7 @@ class PartitionLog:
     """Any thread may read the attributes. The methods block, and are safe on any thread.
 
     The locks, in the order that they are taken:
-    - `upkeep_lock`: one checkpoint, retention pass or compaction step at a time.
+    - `upkeep()`: one checkpoint, retention pass or compaction step at a time.
     - `write_lock`: the active segment, the offsets and the producers.
     - `files_lock`: which files the segments' paths name. Never held while data moves.
     """
@@ -78,7 +78,7 @@ class PartitionLog:
         self.damage: dict[int, str] = {}  # By first offset.
         self.notices: list[str] = []  # What recovery mended.
         self.is_closed = False
-        self.upkeep_lock = threading.RLock()
+        self._upkeep_lock = threading.RLock()
         self.write_lock = threading.RLock()
         self.files_lock = threading.RLock()
 
@@ -119,6 +119,13 @@ class PartitionLog:
     def require_open(self) -> None:
         if self.is_closed:
             raise Refusal(ErrorCode.UNKNOWN_TOPIC, f"topic {self.id.topic} has been deleted")
+
+    @contextlib.contextmanager
+    def upkeep(self) -> Iterator[None]:
+        """Hold this to change the folder. Refused once closed: a new topic may have the path."""
+        with self._upkeep_lock:
+            self.require_open()
+            yield
 
     def append(self, batches: Sequence[Batch]) -> list[int | Refusal]:
         """Store batches in order under one sync, and give each its base offset or its refusal."""
@@ -182,7 +189,7 @@ class PartitionLog:
     def checkpoint(self, *, log_start: int = 0) -> None:
         """Sync, and record the state, moving the log start up. Raises Refusal or OSError."""
         volume = self.volume
-        with self.upkeep_lock:
+        with self.upkeep():
             with self.write_lock:
                 self.sync()
                 active, index = self.segments[-1], self.active_index
@@ -212,7 +219,7 @@ class PartitionLog:
 
     def close(self) -> None:
         """Wait for work in progress, then refuse all else. Nothing is synced."""
-        with self.upkeep_lock, self.write_lock, self.files_lock:
+        with self._upkeep_lock, self.write_lock, self.files_lock:
             self.is_closed = True
             for segment in self.segments:
                 self.volume.retire(segment)

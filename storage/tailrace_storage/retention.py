@@ -34,7 +34,7 @@ def retention_may_be_due(log: PartitionLog) -> bool:
 
 def apply_retention(log: PartitionLog) -> None:
     """Raises Refusal or OSError, and can then be tried again."""
-    with log.upkeep_lock:
+    with log.upkeep():
         finish_swap(log)
         _remove_before(log, max(log.log_start, _first_offset_to_keep(log)))
 
@@ -46,7 +46,7 @@ def delete_records(log: PartitionLog, before: int) -> None:
             ErrorCode.OFFSET_AHEAD if before > 0 else ErrorCode.INVALID_REQUEST,
             f"cannot delete before offset {before}, as {log.id} ends at {log.high_watermark}",
         )
-    with log.upkeep_lock:
+    with log.upkeep():
         finish_swap(log)
         _remove_before(log, max(log.log_start, before))
 

@@ -148,7 +148,7 @@ def test_a_malformed_kafka_batch_is_reported_and_kept_and_the_rest_is_compacted(
 
 
 @pytest.mark.parametrize("loss", ["flipped", "missing"])
-def test_compaction_does_not_hide_lost_offsets(loss):
+def test_compaction_reports_lost_offsets_and_does_not_hide_them(loss):
     bench = compacted()
     for _ in range(4):
         put(bench.log, "a")
@@ -158,6 +158,8 @@ def test_compaction_does_not_hide_lost_offsets(loss):
     bench.disk.flip_bit(path, 150) if loss == "flipped" else bench.disk.remove(path)
     bench.start()
     compact_fully(bench.log)
+    (problem,) = bench.log.problems
+    assert "offsets 1 to 1" in problem
     assert read_log(bench.log, column="keys") == ({3: b"a"}, [range(1, 2)])
 
 

@@ -131,3 +131,30 @@ def test_a_read_whose_segment_goes_between_any_two_reads_ends_whole_or_by_name(r
         if next(countdown) >= 0:
             assert reads_before > 1
             return
+
+
+@pytest.mark.parametrize("remove", [apply_retention, lambda log: delete_records(log, 0)])
+def test_a_late_removal_from_a_deleted_topic_spares_a_new_one_of_its_name(remove):
+    bench = Bench(cleanup="compact")
+    bench.fill(10)
+    delete_records(bench.log, 9)
+    folder, _, (old,) = bench.folder.topics.pop()
+    old.close()
+    bench.folder.store.delete(folder)
+    bench.fill(3, bench.create("t")[0])
+    before = bench.files()
+    with pytest.raises(Refusal, match="has been deleted"):
+        remove(old)
+    assert bench.files() == before
+
+
+def test_compaction_does_not_keep_a_record_from_expiring_by_joining_it_to_new_ones():
+    bench = Bench(cleanup="compact,delete", segment_bytes="1MB", retention_time="4h")
+    for hour in range(20):
+        append(bench.log, b"v", keys=[b"%d" % hour])
+        compact_fully(bench.log)
+        bench.now += HOUR
+        apply_retention(bench.log)
+        kept = read_log(bench.log)[0].keys()
+        assert set(range(max(hour - 2, 0), hour + 1)) <= kept <= set(range(hour - 7, hour + 1))
+    assert len(bench.log.segments) <= 3
