@@ -14,7 +14,8 @@ from tailrace_storage.folder import DataFolder
 from tailrace_storage.log import Batch
 from tailrace_storage.metadata import FolderError
 from tailrace_storage.reading import OffsetRefusal, check_position
-from tailrace_storage.retention import delete_records
+from tailrace_storage.retention import apply_retention, delete_records
+from tailrace_storage.swap import swap_path
 from tailrace_storage.tools import repair as repair_module
 from tailrace_storage.tools import snapshot
 from tailrace_storage.tools.backup import back_up
@@ -345,3 +346,46 @@ def test_a_restored_broker_tells_readers_of_later_runs_that_the_log_went_back():
     assert bench.folder.volume.epoch > epoch
     with pytest.raises(OffsetRefusal, match="new records begin at 14"):
         check_position(bench.log, 20, epoch)
+
+
+def test_a_backup_takes_no_index_of_frames_that_it_lacks():
+    bench = Bench(segment_bytes="1MB", index_bytes="1")
+    bench.fill(2)
+
+    def grow_and_roll(operation, path):
+        if path.startswith("/copy/topics/t/0/") and bench.log.log_end == 2:
+            bench.fill(5)
+            bench.log.roll()
+
+    bench.disk.fails = grow_and_roll
+    back_up("/data", "/copy", bench.options, quiet)
+    assert bench.log.log_end == 7
+    bench.disk.fails, bench.path = lambda operation, path: False, "/copy"
+    bench.start()
+    for _ in range(10):
+        append(bench.log, b"of another size")
+    bench.stop()
+    bench.start()
+    for start in reversed(range(2, 12)):
+        expected = dict.fromkeys(range(start, 12), b"of another size")
+        assert read_log(bench.log, start) == (expected, [])
+
+
+def test_one_repair_mends_a_compacted_segment_that_had_not_got_its_name_yet():
+    bench = stopped()
+    bench.disk.flip_bit(segment(4), 400)
+    bench.disk.rename(segment(4), swap_path(LOG, 4, 8))
+    repair(bench)
+    assert not check(bench).findings
+
+
+def test_a_repair_does_not_put_off_retention():
+    bench = Bench(retention_time="1s")
+    bench.fill(14)
+    bench.stop()
+    bench.disk.flip_bit(segment(0), 200)
+    bench.now += 1000
+    repair(bench)
+    bench.start()
+    apply_retention(bench.log)
+    assert bench.log.log_start == 14

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 
 from ..checkpoint import write_checkpoint
 from ..commits import COMMITS_NAME, scan_commits
-from ..disk import Disk, read_file, read_pieces, remove_tree, replace_file
+from ..disk import Disk, read_file, read_pieces, remove_if_present, remove_tree, replace_file
 from ..folder import EPOCH_MARGIN, FOLDER_FILE_NAME, UNFINISHED_NAME, make_folders
+from ..index import read_summary
 from ..metadata import DamagedFile, FolderError, read_metadata, write_metadata
 from ..scan import TornTail
 from ..segment import INDEX_SUFFIX, TIME_INDEX_SUFFIX, LogId, Segment
@@ -136,6 +137,10 @@ def _copy_log(
                 replace_file(disk, copy.path, counted(read_pieces(file, 0, size)))
             for suffix in (INDEX_SUFFIX, TIME_INDEX_SUFFIX):  # If stale, they are rebuilt in use.
                 _copy_small_file(disk, segment.stem + suffix, copy.stem + suffix, sync=False)
+            # One that covers more than was copied would pass for sound once the copy had grown.
+            copy.size = size
+            if not read_summary(disk, copy, None):
+                remove_if_present(disk, copy.stem + TIME_INDEX_SUFFIX)
         if snapshot.checkpoint:
             write_checkpoint(disk, target, log_id, snapshot.checkpoint)
     disk.sync_folder(target)

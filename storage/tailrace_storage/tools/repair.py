@@ -150,13 +150,15 @@ class Repair:
     def _mend_segments(
         self, folder: str, log_id: LogId, settings: TopicSettings, meter: Meter
     ) -> None:
-        flawed = {finding.path for finding in self._findings(Kind.SEGMENT, under=folder)}
+        flawed = [finding.path for finding in self._findings(Kind.SEGMENT, under=folder)]
         # Taking a foreign segment out leaves the one before it short of the next.
         has_new_gaps = bool(self._findings(Kind.FOREIGN_SEGMENT, under=folder))
         with contextlib.closing(Snapshot(self._options, folder, log_id)) as snapshot:
             for piece in snapshot.pieces:
+                # By stem, as recovery has given any swap its final name since the report.
+                is_flawed = any(path.startswith(piece.segment.stem) for path in flawed)
                 with snapshot.open(piece) as file:
-                    if piece.segment.path in flawed or (
+                    if is_flawed or (
                         has_new_gaps
                         and any(isinstance(item, Hole) for item in snapshot.walk(piece, file))
                     ):
@@ -170,7 +172,7 @@ class Repair:
         """Lost offsets become frames without records, so readers pass them and none is reused."""
         base_offset, log_id = piece.segment.base_offset, snapshot.log_id
         epochs = Epochs(snapshot.checkpoint.epochs if snapshot.checkpoint else ())
-        append_time = self._options.now_ms()  # Of the frame before, once there has been one.
+        append_time = 0  # Of the frame before, if any. The present would put off retention.
         with contextlib.ExitStack() as stack:
 
             def start(offset: int) -> Rewriter:
