@@ -10,11 +10,13 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from itertools import chain, repeat, takewhile
+from itertools import chain, islice, repeat, takewhile
 from operator import mod
 from typing import Any
 
-from tailrace_protocol.messages import Welcome
+from tailrace_protocol.frame import Frame
+from tailrace_protocol.messages import PRODUCER_WINDOW, Welcome
+from tailrace_protocol.records import encode_frame
 
 from ._batch import BatchDelivery, Delivery, Lane, OutgoingBatch, Piece, Receipt, Urgency
 from ._columns import RECORD_BYTES, AnyHeaders, checked_headers, checked_timestamp, column, size_of
@@ -132,7 +134,10 @@ class Accumulator:
                         receipt._index = len(batch.values)
                         if headers is not None:
                             batch.headers[receipt._index] = pairs
-                        batch.keys.append(key)
+                        if key is not None:
+                            if len(batch.keys) < receipt._index:
+                                batch.pad_keys()
+                            batch.keys.append(key)
                         batch.values.append(value)
                         return receipt
                 except BaseException:
@@ -173,15 +178,25 @@ class Accumulator:
         cuts = [(number, *cut) for number, *columns in shares for cut in self._cut(topic, *columns)]
 
         self.tick()  # A generator or a serializer may have taken any time.
+        now, compressed = self._now, self._options.compression is not None
+        # What fills a batch is encoded at once, while the processor's cache still holds it.
+        frames = [
+            encode_frame(some_values, keys=some_keys, timestamps=now, compressed=compressed)
+            if 2 * size > self._batch_bytes
+            else None
+            for _, some_values, some_keys, size in cuts
+        ]
         pieces = []
         with self._lock:
             if self.closed:
                 return None
-            for number, some_values, some_keys, size in cuts:
+            for (number, some_values, some_keys, size), frame in zip(cuts, frames, strict=True):
                 first = None
+                if frame:
+                    batch, first = self._add_whole(state, number, frame, size), 0
                 while first is None:
                     batch = self._make_room(state, number, size)
-                    first = batch.extend(some_values, some_keys, self._now, size)
+                    first = batch.extend(some_values, some_keys, now, size)
                 pieces.append(Piece(batch, first, len(some_values)))
         return BatchDelivery(pieces, order)
 
@@ -218,6 +233,16 @@ class Accumulator:
         """The lane's oldest queued batch, which then takes no more records."""
         with self._lock:
             return self._dequeue(lane) if lane in (self._ready if partial else self._full) else None
+
+    def next_to_encode(self) -> OutgoingBatch | None:
+        """A full batch that is among the next to go, and is not encoded yet."""
+        with self._lock:
+            for lane in self._full:
+                filling = self.topics[lane.topic].open[lane.partition]
+                for batch in islice(lane.queue, PRODUCER_WINDOW):
+                    if batch.values and batch is not filling:
+                        return batch
+        return None
 
     def withdraw(self, batch: OutgoingBatch) -> None:
         """Take a batch out of its queue, if it is there. Older batches must have gone first."""
@@ -280,12 +305,7 @@ class Accumulator:
             lane = state.lanes[state.sticky if partition is None else partition]
             batch = state.open[lane.partition]
             if batch is self._none:
-                batch = OutgoingBatch(lane, self._deadline, self._style, self.urgency)
-                self.pending.append(batch)
-                lane.queue.append(batch)
-                self._ready[lane] = None
-                state.open[lane.partition] = batch
-                self.urgency.sender.wake()
+                batch = self._open(state, lane)
             batch.claim()
             try:
                 used = batch.reserved - batch.room
@@ -302,6 +322,27 @@ class Accumulator:
                 batch.free = True
             self._seal(lane)
             self.urgency.sender.wake()
+
+    def _add_whole(
+        self, state: _Topic, partition: int | None, frame: Frame, size: int
+    ) -> OutgoingBatch:
+        lane = state.lanes[state.sticky if partition is None else partition]
+        self._seal(lane)
+        batch = self._open(state, lane)  # It has no room, so no other thread adds to it.
+        batch.frame, batch.count, batch.reserved = frame, frame.header.record_count, size
+        self._used += size
+        self._seal(lane)
+        self.urgency.sender.wake()
+        return batch
+
+    def _open(self, state: _Topic, lane: Lane) -> OutgoingBatch:
+        batch = OutgoingBatch(lane, self._deadline, self._style, self.urgency)
+        self.pending.append(batch)
+        lane.queue.append(batch)
+        self._ready[lane] = None
+        state.open[lane.partition] = batch
+        self.urgency.sender.wake()
+        return batch
 
     def _seal(self, lane: Lane) -> None:
         state = self.topics[lane.topic]

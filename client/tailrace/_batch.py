@@ -80,7 +80,7 @@ class OutgoingBatch:
         self.reserved = 0  # Bytes of the producer's buffer.
         self.room = 0  # The part of `reserved` that no record has used yet.
         self.values: list[bytes | None] = []
-        self.keys: list[bytes | None] = []
+        self.keys: list[bytes | None] = []  # Only as far as the last record that has one.
         self.headers: dict[int, Headers] = {}
         # Timestamps are kept as runs: `times[i]` holds from the record `time_starts[i]` on.
         self.timestamp: int | None = None
@@ -117,7 +117,9 @@ class OutgoingBatch:
                 return None
             self.room -= size
             self.stamp(timestamp)
-            self.keys += keys or [None] * len(values)
+            if keys:
+                self.pad_keys()
+                self.keys += keys
             self.values += values
             return len(self.values) - len(values)
         except BaseException:
@@ -132,6 +134,9 @@ class OutgoingBatch:
         self.times.append(timestamp)
         self.timestamp = timestamp
 
+    def pad_keys(self) -> None:
+        self.keys += [None] * (len(self.values) - len(self.keys))
+
     def mend(self) -> None:
         """Line the columns up again after Ctrl-C came between two appends."""
         count = len(self.values)
@@ -139,20 +144,20 @@ class OutgoingBatch:
         self.headers.pop(count, None)
         self.timestamp = None
 
-    def encode(
-        self, *, compressed: bool = False, producer_id: int = -1, sequence: int = 0
-    ) -> Frame:
-        """Turn the columns into the frame, and let go of them."""
+    def encode(self, *, compressed: bool = False) -> Frame:
+        """Turn the columns into the frame, and let go of them. It must take no more records."""
+        if self.frame:
+            return self.frame
+        if self.keys:
+            self.pad_keys()
         count = self.count = len(self.values)
         headers, times = self.headers, self.times
         self.frame = encode_frame(
             self.values,
             timestamps=times[0] if len(times) == 1 else Runs(times, self.time_starts),
-            keys=None if self.keys.count(None) == count else self.keys,
+            keys=self.keys or None,
             headers=[headers.get(index, ()) for index in range(count)] if headers else None,
             compressed=compressed,
-            producer_id=producer_id,
-            first_sequence=sequence,
         )
         self.values, self.keys, self.headers = [], [], {}
         return self.frame
@@ -162,7 +167,7 @@ class OutgoingBatch:
         outcome: Outcome = "unknown" if self.in_doubt or self.in_flight else "not_delivered"
         records = []
         if self.frame or self.values:
-            stored = decode_records(self.frame or self.encode(), max_uncompressed_bytes=1 << 32)
+            stored = decode_records(self.encode(), max_uncompressed_bytes=1 << 32)
             rows = zip(stored.timestamps, stored.keys, stored.values, stored.headers, strict=True)
             records = [FailedRecord(topic, partition, *row, outcome) for row in rows]
         return delivery_error(records, f"partition {partition} of {topic!r}", reason)

@@ -38,7 +38,7 @@ class Client(Admin):
         values: Serializer[V] = DEFAULT,
         partitioner: Partitioner = "crc32",
         compression: Literal["zlib"] | None = None,
-        batch_bytes: int = 1 << 20,
+        batch_bytes: int = 2 << 20,
         buffer_bytes: int = 32 << 20,
         delivery_timeout: float = 60,
         create_topics: bool = True,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from operator import countOf
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from tailrace_protocol.records import MAX_HEADERS, Headers
 
@@ -66,4 +66,7 @@ def column(items: Iterable[Any], serializer: Serializer[Any], name: str) -> list
 
 
 def size_of(items: Sequence[bytes | None]) -> int:
-    return sum(map(len, filter(None, items)))
+    try:
+        return sum(map(len, cast("Sequence[bytes]", items)))
+    except TypeError:  # Nulls are rare, and filtering them costs as much as the sum.
+        return sum(map(len, filter(None, items)))

@@ -15,7 +15,8 @@ Results: TypeAlias = Sequence[ProduceResult] | TailraceError
 
 # More than the fields around one frame take.
 BATCH_FIELD_BYTES = 128
-_REQUEST_BYTES = 4 << 20
+# The broker begins on a request only when it has all of it. A larger batch goes alone.
+_REQUEST_BYTES = 1 << 20
 
 
 class Parcel(NamedTuple):

@@ -9,7 +9,7 @@ from functools import partial as bind
 import trio
 
 from tailrace_protocol.errors import ErrorCode
-from tailrace_protocol.frame import NO_PRODUCER, SEQUENCE_MODULUS
+from tailrace_protocol.frame import NO_PRODUCER, SEQUENCE_MODULUS, set_producer
 from tailrace_protocol.messages import (
     PRODUCER_WINDOW,
     NewProducer,
@@ -171,11 +171,15 @@ class Sender:
                     await self._backoff.pause(error)
                 else:
                     self._fail_all(str(error))
+            # While the window is full: were it left until a reply, the disk would wait for it.
+            if batch := self._accumulator.next_to_encode():
+                batch.encode(compressed=self._options.compression is not None)
+                await trio.lowlevel.checkpoint()
 
     async def _wait_for_work(self, timer: float) -> None:
         await TRIO.wait(
             self._accumulator.urgency.sender,
-            lambda: self._next_timer() < timer or self._due(),
+            lambda: self._next_timer() < timer or self._due() or self._accumulator.next_to_encode(),
             timer - time.monotonic(),
         )
 
@@ -272,14 +276,11 @@ class Sender:
             batch = self._accumulator.take(lane, partial=partial)
             if batch is None:
                 break
-            if not batch.values:  # It was taken before its first record came.
+            if not (batch.frame or batch.values):  # It was taken before its first record came.
                 self._ledger.succeed(batch, -1)
                 continue
-            batch.encode(
-                compressed=self._options.compression is not None,
-                producer_id=self._producer_id,
-                sequence=lane.next_sequence,
-            )
+            frame = batch.encode(compressed=self._options.compression is not None)
+            set_producer(frame.data, self._producer_id, lane.next_sequence)
             lane.next_sequence = (lane.next_sequence + batch.count) % SEQUENCE_MODULUS
             lane.window.append(batch)
             self._pacer.count(batch.count)

@@ -27,6 +27,8 @@ _LEAD = struct.Struct("<4sIHH")
 _FIELDS = struct.Struct("<HhIIIIIiqqqqqqiI")
 _STAMP = struct.Struct("<qqqiI")
 _STAMP_AT = HEADER_BYTES - _STAMP.size
+_SEQUENCE, _SEQUENCE_AT = struct.Struct("<i"), 36
+_PRODUCER = struct.Struct("<q")
 _CRC = struct.Struct("<I")
 _CRC_AT = 4
 _CRC_COVERS_FROM = 8
@@ -130,6 +132,13 @@ def write_header(data: bytearray | memoryview, header: FrameHeader) -> None:
     """Fill the first `HEADER_BYTES` of `data`."""
     _LEAD.pack_into(data, 0, MAGIC, 0, FRAME_VERSION, HEADER_BYTES)
     _FIELDS.pack_into(data, _LEAD.size, *header)
+    _CRC.pack_into(data, _CRC_AT, crc32(data[_CRC_COVERS_FROM:HEADER_BYTES]))
+
+
+def set_producer(data: bytearray | memoryview, producer_id: int, first_sequence: int) -> None:
+    """Number a frame in place, so that it can be built before its turn is known."""
+    _SEQUENCE.pack_into(data, _SEQUENCE_AT, first_sequence)
+    _PRODUCER.pack_into(data, _STAMP_AT - _PRODUCER.size, producer_id)
     _CRC.pack_into(data, _CRC_AT, crc32(data[_CRC_COVERS_FROM:HEADER_BYTES]))
 
 
