@@ -339,3 +339,21 @@ async def test_the_end_of_a_stream_is_sent_without_a_flush(client, topic, style)
         for key in numbered(20_000):
             await producer.send(topic, b"", key=key)
         await style.until(all_stored)
+
+
+@in_every_style
+async def test_single_records_and_batches_of_any_size_keep_their_keys_and_order(client, topic):
+    sent, deliveries = [], []
+    async with client.producer(batch_bytes=2000) as producer:
+        for number, count in enumerate([1, 1, 3, 1, 40, 1, 200, 3, 1, 1] * 2):
+            keys = [b"%d" % number if number % 3 == 1 else None] * count
+            values = [b"%d" % offset for offset in range(len(sent), len(sent) + count)]
+            if count == 1:
+                await producer.send(topic, values[0], key=keys[0])
+            else:
+                delivery = await producer.send_batch(topic, values, keys=keys if keys[0] else None)
+                deliveries.append((delivery, range(len(sent), len(sent) + count)))
+            sent += zip(keys, values, strict=True)
+        for delivery, offsets in deliveries:
+            assert [position.offset for position in await delivery.wait()] == list(offsets)
+    assert [(record.key, record.value) for record in await drain(client, topic)] == sent
