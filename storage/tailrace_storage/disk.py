@@ -15,6 +15,7 @@ Mode: TypeAlias = Literal["read", "write", "create"]
 TEMPORARY_SUFFIX = ".tmp"
 _MOST_BUFFERS_A_WRITE = 1024  # IOV_MAX on Linux and macOS.
 _PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 20
 _OPEN_FLAGS = {
     "read": os.O_RDONLY,
     "write": os.O_RDWR,
@@ -70,7 +71,24 @@ class RealFile:
         return os.preadv(self._fd, [buffer], position)
 
     def write(self, buffers: Sequence[Buffer], position: int) -> int:
-        return os.pwritev(self._fd, buffers[:_MOST_BUFFERS_A_WRITE], position)
+        piece: list[Buffer] = []
+        room = _PIECE_BYTES
+        for buffer in buffers[:_MOST_BUFFERS_A_WRITE]:
+            if len(buffer) > room:
+                piece.append(memoryview(buffer)[:room])
+                return self._write_ahead(piece, position)
+            piece.append(buffer)
+            room -= len(buffer)
+        return os.pwritev(self._fd, piece, position)
+
+    def _write_ahead(self, buffers: Sequence[Buffer], position: int) -> int:
+        """Set the disk to work on one piece of a large write while the next is being copied."""
+        written = os.pwritev(self._fd, buffers, position)
+        if hasattr(os, "posix_fadvise"):
+            # On Linux this starts writing the pages out, and keeps them cached as they are busy.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._fd, position, written, os.POSIX_FADV_DONTNEED)
+        return written
 
     def allocate(self, size: int) -> None:
         if hasattr(os, "posix_fallocate"):

@@ -1,9 +1,12 @@
 """Syncs and writes that fail, and a disk that fills."""
 
+import contextlib
+
 import pytest
 
 from tailrace_protocol.errors import ErrorCode, Refusal
 from tailrace_storage.commits import StoredCommit
+from tailrace_storage.disk import RealDisk, write_all
 from tailrace_storage.retention import delete_records
 from tests.support.logs import Bench, append, batch, filled, read_log, value_at
 
@@ -94,3 +97,11 @@ def test_a_repeat_of_a_stored_batch_is_not_told_that_nothing_was_stored():
     bench.disk.free_bytes = -1000
     repeat, new = bench.log.append([batch(b"a", producer_id=1), batch(b"b")])
     assert (repeat, new.code) == (0, ErrorCode.DISK_FULL)
+
+
+def test_a_large_write_to_the_real_disk_goes_in_pieces_and_arrives_whole(tmp_path):
+    buffers = [bytes([number]) * size for number, size in enumerate([5, 3 << 20, 0, 700_000] * 2)]
+    with contextlib.closing(RealDisk().open(str(tmp_path / "file"), "create")) as file:
+        assert 0 < file.write(buffers, 0) < len(buffers[1])
+        write_all(file, buffers, 0)
+    assert (tmp_path / "file").read_bytes() == b"".join(buffers)
