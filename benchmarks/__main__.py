@@ -21,6 +21,8 @@ from .results import Measurement, Results, load_results, save_row
 from .rows import ROWS
 
 _PAGE = BUILD.parent / "docs" / "benchmarks.md"
+# A difference of 5% is far below the spread of a few runs.
+_MORE_RUNS = {"dashboard": 7}
 _FULL_RUNS = 5
 _QUICK_SCALE = 0.15
 _FAMILIES = ("tailrace", "kafka", "nats", "redis", "disk")
@@ -104,7 +106,8 @@ def _measure(args: argparse.Namespace, kept: Path, in_full: bool) -> bool:
     ):
         for name, entries in rows.items():
             began = time.monotonic()
-            result = attrs.evolve(measure(lab, entries, args.runs), setting=described)
+            runs = args.runs * (_MORE_RUNS.get(name, 1) if in_full else 1)
+            result = attrs.evolve(measure(lab, entries, runs), setting=described)
             succeeded &= not result.errors
             save_row(kept if in_full else args.folder / "partial.json", name, result)
             print(f"{name} ({time.monotonic() - began:.0f} s)")

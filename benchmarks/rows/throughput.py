@@ -30,6 +30,8 @@ from ..systems import (
 )
 
 _RUN_SECONDS = 0.6
+# For rows in which filling the buffers and the last flush would be much of a shorter run.
+_LONG_RUN = 2.5
 _FILL_SECONDS = 1.3
 # Enough that a consumer's first batch, which is not timed, is a small part of the whole.
 _LEAST_BACKLOG_CHUNKS = 40
@@ -42,14 +44,15 @@ def _seconds(system: System, station: Station) -> float:
     return _RUN_SECONDS * system.time_share * station.scale
 
 
-def _produce(system: System, station: Station, **shape: Any) -> Iterator[Trial]:
+def _produce(system: System, station: Station, stretch: float = 1, **shape: Any) -> Iterator[Trial]:
     server, driver = system.start(station)
     load = Load(station.name, **shape)
     driver.create(load)
 
     def trial() -> dict[str, float]:
         server.reset_peak()
-        rate = driver.send_for(load, _seconds(system, station))
+        stretched = stretch if system.time_share == 1 else 1
+        rate = driver.send_for(load, _seconds(system, station) * stretched)
         memory = server.resident_bytes(peak=True)
         return {"records": rate, "bytes": rate * load.record_bytes, "memory": memory}
 
@@ -57,8 +60,8 @@ def _produce(system: System, station: Station, **shape: Any) -> Iterator[Trial]:
     driver.verify(load)
 
 
-def _disk(station: Station) -> Iterator[Trial]:
-    yield lambda: {"bytes": disk_limit(station.folder, _RUN_SECONDS * station.scale)}
+def _disk(station: Station, stretch: float = 1) -> Iterator[Trial]:
+    yield lambda: {"bytes": disk_limit(station.folder, _RUN_SECONDS * stretch * station.scale)}
 
 
 def _produce_waiting(system: System, station: Station) -> Iterator[Trial]:
@@ -129,7 +132,7 @@ def _produce_watched(station: Station, *, watched: bool) -> Iterator[Trial]:
         with ExitStack() as stack:
             for view in views:
                 stack.enter_context(_watch(server.listener("dashboard"), view))
-            return {"records": driver.send_for(load, 1.5 * station.scale)}
+            return {"records": driver.send_for(load, 1.1 * station.scale)}
 
     yield trial
     driver.verify(load)
@@ -147,14 +150,19 @@ def _watch(address: str, view: str) -> Iterator[None]:
             yield
 
 
+def _producing_long(*systems: System, **shape: Any) -> list[Entry]:
+    return _producing(*systems, stretch=_LONG_RUN, **shape)
+
+
 def _producing(*systems: System, **shape: Any) -> list[Entry]:
     return entries(functools.partial(_produce, **shape), *systems)
 
 
 _DISK = Entry("disk", "disk", _disk)
+_LONG_DISK = Entry("disk", "disk", functools.partial(_disk, stretch=_LONG_RUN))
 _KAFKAS = [peer for peer in PEERS if peer.family == "kafka"]
 _BATCH = tailrace_with("batch", BatchDriver)
-_ONE_PARTITION = _producing(tailrace_with("one-partition", TailraceDriver), keyed=True)
+_ONE_PARTITION = _producing_long(tailrace_with("one-partition", TailraceDriver), keyed=True)
 
 ROWS = {
     "produce": [*_producing(TAILRACE, *_SHELLS, _BATCH, LISTENER, TLS, *PEERS), _DISK],
@@ -162,10 +170,10 @@ ROWS = {
     "consume": entries(
         _consume, TAILRACE, tailrace_with("records", RecordDriver), LISTENER, TLS, *PEERS
     ),
-    "1kib": [*_producing(TAILRACE, *PEERS, record_bytes=1 << 10), _DISK],
-    "64kib": [*_producing(TAILRACE, *PEERS, record_bytes=64 << 10), _DISK],
-    "100-partitions": [*_producing(TAILRACE, *PEERS, partitions=100), *_ONE_PARTITION],
-    "1000-partitions": [*_producing(TAILRACE, *_KAFKAS, partitions=1000), *_ONE_PARTITION],
+    "1kib": [*_producing_long(TAILRACE, *PEERS, record_bytes=1 << 10), _LONG_DISK],
+    "64kib": [*_producing_long(TAILRACE, *PEERS, record_bytes=64 << 10), _LONG_DISK],
+    "100-partitions": [*_producing_long(TAILRACE, *PEERS, partitions=100), *_ONE_PARTITION],
+    "1000-partitions": [*_producing_long(TAILRACE, *_KAFKAS, partitions=1000), *_ONE_PARTITION],
     "64-producers": entries(_produce_waiting, TAILRACE, *PEERS),
     "small-frames": [Entry("tailrace", "tailrace", _consume_small_frames)],
     "across": [
