@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import chain, islice, repeat, takewhile
-from operator import mod
+from operator import itemgetter, mod
 from typing import Any
 
 from tailrace_protocol.frame import Frame
@@ -172,8 +172,7 @@ class Accumulator:
             indexes = _scatter(state, keys)
             order = list(chain.from_iterable(indexes.values()))
             shares = [
-                (number, list(map(values.__getitem__, own)), list(map(keys.__getitem__, own)))
-                for number, own in indexes.items()
+                (number, _pick(values, own), _pick(keys, own)) for number, own in indexes.items()
             ]
         cuts = [(number, *cut) for number, *columns in shares for cut in self._cut(topic, *columns)]
 
@@ -367,10 +366,14 @@ class Accumulator:
         return batch
 
 
+def _pick(items: list[bytes | None], indexes: list[int]) -> list[bytes | None]:
+    return list(itemgetter(*indexes)(items)) if len(indexes) > 1 else [items[indexes[0]]]
+
+
 def _scatter(state: _Topic, keys: Sequence[Any]) -> dict[int | None, list[int]]:
     """The indexes of each partition's records. Those without a key are under None."""
     numbers: Iterable[int | None] = map(mod, map(state.hash, keys), repeat(state.count))
-    if None in keys:
+    if not all(keys):  # Far quicker than a search for None, which compares each key with it.
         numbers = [None if key is None else state.hash(key) % state.count for key in keys]
     indexes: dict[int | None, list[int]] = defaultdict(list)
     # A loop over the records that runs in C.
