@@ -6,14 +6,12 @@ import types
 import typing
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import attrs
 
 from .errors import ErrorCode, ProtocolError
 from .frame import Buffer
-
-T = TypeVar("T")
 
 U16: TypeAlias = Annotated[int, "u16", "H"]
 U32: TypeAlias = Annotated[int, "u32", "I"]
@@ -62,18 +60,6 @@ class Codec(NamedTuple):
 
 def malformed(reason: str) -> ProtocolError:
     return ProtocolError(ErrorCode.MALFORMED, f"malformed message: {reason}")
-
-
-def encode_struct(value: object) -> bytes:
-    """The fields of an attrs instance, without a length in front."""
-    output = Output(bytearray())
-    fields_codec(type(value)).write(value, output)
-    return b"".join(output.parts())
-
-
-def decode_struct(cls: type[T], data: Buffer) -> T:
-    value: T = fields_codec(cls).read(memoryview(data), 0, len(data))[0]
-    return value
 
 
 def field_codecs(cls: type) -> dict[str, Codec]:

@@ -39,6 +39,12 @@ class Chunk(NamedTuple):
     weight: int = 0  # The frames' size once uncompressed, as far as their headers tell.
     needs_bytes: int = 0  # If the first frame did not fit the buffer, its size.
 
+    def before(self, offset: int) -> "Chunk":
+        """With only the frames that end by `offset`."""
+        frames = [frame for frame in self.frames if frame.header.next_offset <= offset]
+        data = self.data[: sum(len(frame.data) for frame in frames)]
+        return self._replace(frames=frames, data=data, next_offset=offset)
+
 
 class OpenSegment(NamedTuple):
     """A segment as it was when opened. Retention and compaction cannot take its file away."""

@@ -73,10 +73,9 @@ async def test_a_half_sent_request_has_a_deadline_and_an_idle_connection_has_non
 
 async def test_announcing_a_large_request_takes_no_memory():
     async with open_broker() as broker, open_wire(broker.address) as wire:
-        metrics = broker._core.metrics.listeners["native"]
-        before = metrics.bytes_received
         await wire.stream.send_all(struct.pack("<IHI", 16 * MIB, 10, 1))
-        await until(lambda: metrics.bytes_received == before + 10)
+        async with open_wire(broker.address):  # By its welcome, the broker has read the other.
+            pass
         assert broker._core.pool.used_bytes == 0
 
 
@@ -202,9 +201,7 @@ def test_browsers_too_are_kept_from_the_descriptors_that_the_logs_need(monkeypat
 async def test_requests_split_at_every_byte_are_put_together():
     async with open_broker() as broker, open_wire(broker.address) as wire:
         topic = await wire.create("t")
-        metrics = broker._core.metrics.listeners["native"]
         for byte in b"".join(encode_message(9, m.Produce((batch_of(topic, [b"a"]),)))):
-            expected = metrics.bytes_received + 1
             await wire.stream.send_all(bytes([byte]))
-            await until(lambda expected=expected: metrics.bytes_received == expected)
+            await trio.testing.wait_all_tasks_blocked()
         assert (await wire.receive()).message.results == (m.ProduceResult(0),)

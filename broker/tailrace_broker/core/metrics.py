@@ -28,8 +28,6 @@ class ListenerMetrics:
     connections: int = 0  # Open now.
     accepted: int = 0
     refused: int = 0
-    bytes_received: int = 0
-    bytes_sent: int = 0
 
 
 @attrs.define

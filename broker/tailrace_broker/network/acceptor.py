@@ -182,7 +182,7 @@ class Acceptor:
                 refusal = Refusal(ErrorCode.TLS_REQUIRED, "this listener requires TLS")
         if isinstance(handler, PeerHandler):
             transport = TlsTransport(secured) if secured else PlainTransport(sock)
-            peer = Peer(self._core, transport, self._metrics, address, local_address, refusal)
+            peer = Peer(self._core, transport, address, local_address, refusal)
             await peer.serve(handler.serve, deadline)
             await _linger(sock)
         elif not refusal:

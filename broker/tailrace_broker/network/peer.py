@@ -14,7 +14,6 @@ from tailrace_protocol.frame import Buffer
 from tailrace_storage.units import format_duration
 
 from ..core import Core
-from ..core.metrics import ListenerMetrics
 from ..core.pool import BufferPool, Lease
 from ..settings import Address
 from .transport import Transport
@@ -53,7 +52,6 @@ class Peer:
         self,
         core: Core,
         transport: Transport,
-        metrics: ListenerMetrics,
         address: Address,
         local_address: Address,
         refusal: Refusal | None,
@@ -64,7 +62,6 @@ class Peer:
         self.refusal = refusal
         self._core = core
         self._transport = transport
-        self._metrics = metrics
         self._scratch = memoryview(bytearray(_SCRATCH_BYTES))
         self._start = self._end = 0  # Of the bytes in the scratch that are not yet taken.
         self._handshake_deadline = math.inf
@@ -186,7 +183,6 @@ class Peer:
             reply.on_sent()
 
     def _advance(self, buffers: list[Buffer], sent: int) -> None:
-        self._metrics.bytes_sent += sent
         whole = 0
         while whole < len(buffers) and sent >= len(buffers[whole]):
             sent -= len(buffers[whole])
@@ -269,7 +265,6 @@ class Peer:
         count = await self._transport.receive_into(view, is_expected=is_expected)
         if not count:
             raise EOFError
-        self._metrics.bytes_received += count
         return count
 
     def _pool_for(
