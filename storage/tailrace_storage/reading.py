@@ -40,10 +40,10 @@ class Chunk(NamedTuple):
     needs_bytes: int = 0  # If the first frame did not fit the buffer, its size.
 
     def before(self, offset: int) -> "Chunk":
-        """With only the frames that end by `offset`."""
+        """With only the frames that end by `offset`, for counting what was served."""
         frames = [frame for frame in self.frames if frame.header.next_offset <= offset]
         data = self.data[: sum(len(frame.data) for frame in frames)]
-        return self._replace(frames=frames, data=data, next_offset=offset)
+        return self._replace(frames=frames, data=data)
 
 
 class OpenSegment(NamedTuple):

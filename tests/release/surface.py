@@ -32,6 +32,7 @@ MODULES = [
 ]
 # Users get the client's other classes from its methods, so their constructors are private.
 MADE_BY_USERS = re.compile(r"tailrace_protocol\..*|tailrace\.(Serializer|TopicPartition|Position)")
+TUNABLE = ("batch_bytes", "buffer_bytes", "prefetch_bytes")  # Their defaults may change.
 OUTSIDE_THE_PROMISE = ("demo", "bench")
 PROTOCOLS = {"__aenter__", "__aiter__", "__enter__", "__iter__", "__len__", "__getitem__"}
 
@@ -95,6 +96,8 @@ def _of_function(path, function):
         place = f"#{number} " if parameter.kind == parameter.POSITIONAL_OR_KEYWORD else ""
         default = parameter.default
         shown = f" = {default!r}" if isinstance(default, int | float | str | tuple | None) else ""
+        if parameter.name in TUNABLE:
+            shown = ""
         bare = parameter.replace(annotation=parameter.empty, default=parameter.empty)
         yield f"{path} takes {place}{bare}{shown}"
 

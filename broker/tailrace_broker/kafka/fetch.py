@@ -134,9 +134,9 @@ class _Fetch:
             if isinstance(chunk, Refusal):
                 result |= outcome(chunk)
             elif chunk.frames:
-                served = chunk.frames[: await self._fill(result, want, chunk.frames)]
-                data = chunk.data[: sum(len(frame.data) for frame in served)]
-                self._core.reader.count([want], [chunk._replace(frames=served, data=data)])
+                if served := await self._fill(result, want, chunk.frames):
+                    end_offset = chunk.frames[served - 1].header.next_offset
+                    self._core.reader.count([want], [chunk.before(end_offset)])
                 result |= _extent(want.partition)  # Never less than what has been read.
 
     async def _fill(self, result: Body, want: Want, frames: list[Frame]) -> int:

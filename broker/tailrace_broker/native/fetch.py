@@ -184,11 +184,11 @@ class FetchSet:
                 data: Buffer = chunk.data
                 next_offset = chunk.next_offset
                 if any(frame.header.is_kafka for frame in chunk.frames):
-                    served[number] = _before(chunk, 0)
+                    served[number] = chunk.before(0)
                     if has_converted and room <= 0:
                         continue
                     data, next_offset = await self._convert(partition, chunk, room)
-                    served[number] = _before(chunk, next_offset)
+                    served[number] = chunk.before(next_offset)
                     room, has_converted = room - len(data), True
             except Refusal as refusal:
                 self._drop(cursor.key)
@@ -224,11 +224,6 @@ class FetchSet:
                 await trio.lowlevel.checkpoint()
             data += frame.data
         return data, chunk.next_offset
-
-
-def _before(chunk: Chunk, offset: int) -> Chunk:
-    frames = [frame for frame in chunk.frames if frame.header.next_offset <= offset]
-    return chunk._replace(frames=frames, data=chunk.data[: sum(len(f.data) for f in frames)])
 
 
 def _failure(

@@ -136,7 +136,7 @@ class Peer:
         left = list(buffers)
         if not self._replies and not self._is_closed:
             try:
-                self._advance(left, self._transport.send_now(left))
+                _advance(left, self._transport.send_now(left))
             except OSError:
                 self.abort()
         if not left or self._is_closed:
@@ -166,7 +166,7 @@ class Peer:
                 reply = self._replies[0]
                 stalls[self._replies_key] = trio.current_time(), self.abort
                 while reply.buffers:
-                    self._advance(reply.buffers, await self._transport.send_some(reply.buffers))
+                    _advance(reply.buffers, await self._transport.send_some(reply.buffers))
                 stalls.pop(self._replies_key, None)
                 is_last = len(self._replies) == 1
                 self._finish(self._replies.popleft())
@@ -181,15 +181,6 @@ class Peer:
         self._progress.unpark_all()
         if reply.on_sent:
             reply.on_sent()
-
-    def _advance(self, buffers: list[Buffer], sent: int) -> None:
-        whole = 0
-        while whole < len(buffers) and sent >= len(buffers[whole]):
-            sent -= len(buffers[whole])
-            whole += 1
-        del buffers[:whole]
-        if sent:
-            buffers[0] = memoryview(buffers[0])[sent:]
 
     def _whole_length(self, length_field: struct.Struct) -> int | None:
         held = self._end - self._start - length_field.size
@@ -284,3 +275,13 @@ class Peer:
                 ErrorCode.TOO_LARGE, f"a request of {length} bytes is over {name} ({limit})"
             )
         return pool
+
+
+def _advance(buffers: list[Buffer], sent: int) -> None:
+    whole = 0
+    while whole < len(buffers) and sent >= len(buffers[whole]):
+        sent -= len(buffers[whole])
+        whole += 1
+    del buffers[:whole]
+    if sent:
+        buffers[0] = memoryview(buffers[0])[sent:]
