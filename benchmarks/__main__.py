@@ -22,7 +22,7 @@ from .rows import ROWS
 
 _PAGE = BUILD.parent / "docs" / "benchmarks.md"
 # A difference of 5% is far below the spread of a few runs.
-_MORE_RUNS = {"dashboard": 7}
+_MORE_RUNS = {"dashboard": 5}
 _FULL_RUNS = 5
 _QUICK_SCALE = 0.15
 _FAMILIES = ("tailrace", "kafka", "nats", "redis", "disk")

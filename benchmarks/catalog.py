@@ -88,7 +88,12 @@ OWN = (
     _figure("Lookup at a random offset, 2 GB", "stored 2gb lookup", MS, most=1.5, of="200mb"),
     _figure("Resident memory, 2 GB", "stored 2gb memory", MB, most=1.2, of="200mb"),
     _figure("Produce p50 during compaction", "compaction compacting p50", MS, most=3, of="quiet"),
-    _figure("`send_batch`, dashboard open", "dashboard open records", least=0.95, of="closed"),
+    _figure(
+        "`send_batch` of 64 KiB records, dashboard open",
+        "dashboard open records",
+        least=0.95,
+        of="closed",
+    ),
     _figure("Among 1,000 connections: worst latency", "crowd tailrace max", MS, most=1),
     Figure(
         "Among 1,000 connections: peak memory",

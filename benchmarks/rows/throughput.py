@@ -124,7 +124,8 @@ def _produce_watched(station: Station, *, watched: bool) -> Iterator[Trial]:
     """With `watched`, the streams of the overview and of the busy topic are open meanwhile."""
     server, _ = start_tailrace(station)
     driver = BatchDriver(server.address)
-    load = Load(station.name, 6)
+    # Large records, so that the broker sets the pace. With small ones the client does.
+    load = Load(station.name, 6, record_bytes=64 << 10)
     driver.create(load)
     views = ["overview", f"topic?topic={load.topic}"] if watched else []
 
