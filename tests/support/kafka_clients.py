@@ -7,6 +7,7 @@ A record is (partition, offset, timestamp, key, value, headers).
 import asyncio
 import contextlib
 import threading
+import time
 import warnings
 
 import aiokafka
@@ -167,12 +168,16 @@ class KafkaPython(_Library):
             **self.settings,
             **settings,
         )
-        member = Member(
-            lambda: _flatten(consumer.poll(_POLL_SECONDS * 1000)),
-            consumer.commit,
-            consumer.assignment,
-            consumer.close,
-        )
+
+        def poll():
+            # With any broker, kafka-python can drop the result of a join that outlasts the poll
+            # which began it. So joins are seen through first, and polls are too short to begin one.
+            consumer._coordinator.poll(PATIENCE_SECONDS * 1000)
+            if not (records := _flatten(consumer.poll(0))):
+                time.sleep(_POLL_SECONDS)
+            return records
+
+        member = Member(poll, consumer.commit, consumer.assignment, consumer.close)
         self.callback(member.close)
         return member
 
